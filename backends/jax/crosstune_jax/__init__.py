@@ -1,0 +1,1 @@
+"""The JAX backend: Flax NNX models that read Hugging Face safetensors."""

@@ -1,0 +1,1 @@
+"""What the JAX backend registers. Importing this imports no framework."""

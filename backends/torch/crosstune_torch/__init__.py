@@ -1,0 +1,1 @@
+"""The PyTorch backend: any transformers model, unpatched, on flat batches."""

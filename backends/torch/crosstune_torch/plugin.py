@@ -1,0 +1,1 @@
+"""What the PyTorch backend registers. Importing this imports no framework."""

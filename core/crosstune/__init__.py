@@ -1,0 +1,50 @@
+"""Fine-tune Hugging Face language models on PyTorch or JAX.
+
+`__all__` is the public surface, with `crosstune.backend` for backend authors and `crosstune.testing` for
+tests. Names are imported on first use, so `import crosstune` is quick and imports no framework.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from crosstune.config.schema import option, options
+    from crosstune.errors import RegistryError, RowError, UserError
+    from crosstune.examples import Chat, Completion, Document, Example, Text, Tokens
+    from crosstune.hooks import hookimpl
+    from crosstune.registry import Registry
+
+_HOMES = {
+    "config.schema": ["option", "options"],
+    "errors": ["RegistryError", "RowError", "UserError"],
+    "examples": ["Chat", "Completion", "Document", "Example", "Text", "Tokens"],
+    "hooks": ["hookimpl"],
+    "registry": ["Registry"],
+}
+
+__all__ = [
+    "Chat",
+    "Completion",
+    "Document",
+    "Example",
+    "Registry",
+    "RegistryError",
+    "RowError",
+    "Text",
+    "Tokens",
+    "UserError",
+    "hookimpl",
+    "option",
+    "options",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"crosstune.{module}"), name)
+    raise AttributeError(f"module 'crosstune' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `crosstune` command. A command imports what is heavy only when it runs."""

@@ -1,0 +1,1 @@
+"""Flat, typed settings: how they are declared, checked, read and written."""

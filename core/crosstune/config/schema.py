@@ -1,0 +1,92 @@
+"""Config classes: frozen attrs records that check their keys and values however they are built."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, dataclass_transform, get_type_hints
+
+import attrs
+
+from crosstune.config.aliases import translate
+from crosstune.config.values import convert
+from crosstune.errors import UserError, did_you_mean
+
+T = TypeVar("T")
+
+
+def option(
+    *,
+    default: Any,
+    help: str,
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    alters_run: bool = True,
+) -> Any:
+    """Declare a config key, with its line in `--help` and the range of a number.
+
+    A key with `alters_run=False` cannot change what is learned, so it may differ when a run resumes.
+    """
+
+    def check_range(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+        if not isinstance(value, int | float):
+            return
+        if at_least is not None and value < at_least:
+            raise UserError(f"`{field.name}` must be at least {at_least}, not {value}.")
+        if above is not None and value <= above:
+            raise UserError(f"`{field.name}` must be above {above}, not {value}.")
+        if below is not None and value >= below:
+            raise UserError(f"`{field.name}` must be below {below}, not {value}.")
+
+    return attrs.field(
+        default=default, validator=check_range, metadata={"help": help, "alters_run": alters_run}
+    )
+
+
+class _Checked(type):
+    """Checks keywords before `__init__`, which attrs writes anew for every subclass."""
+
+    def __call__(cls, **given: Any) -> Any:
+        types = key_types(cls)
+        values = translate(given, types)
+        for key in values:
+            if key not in types:
+                hint = did_you_mean(key, types) or " `crosstune train --help` lists the keys."
+                raise UserError(f"Unknown config key {key!r}.{hint}")
+        for field in attrs.fields(cls):
+            if field.default is attrs.NOTHING and field.name not in values:
+                raise UserError(f"The config key `{field.name}` is required.")
+        return super().__call__(**{key: convert(key, value, types[key]) for key, value in values.items()})
+
+
+class Options(metaclass=_Checked):
+    """The base of every group of config keys. A trainer's config class inherits all its groups."""
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
+def options(cls: type[T]) -> type[T]:
+    """Make a subclass of `Options` a frozen, keyword-only attrs class that can be mixed with others."""
+    return attrs.frozen(kw_only=True, slots=False)(cls)
+
+
+def key_types(cls: type) -> dict[str, Any]:
+    """The type of each key of a config class."""
+    hints = get_type_hints(cls)
+    return {field.name: hints.get(field.name, Any) for field in attrs.fields(cls)}
+
+
+def call_with_options(factory: Callable[..., T], given: Mapping[str, Any], what: str) -> T:
+    """Build a component from its `{name: ..., option: value}` entry, checking options like config keys."""
+    parameters = inspect.signature(factory, eval_str=True).parameters
+    named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    values = dict(given)
+    for key, value in given.items():
+        if key in named and named[key].annotation is not inspect.Parameter.empty:
+            values[key] = convert(f"{what}: {key}", value, named[key].annotation)
+        elif key not in named and not takes_any:
+            hint = did_you_mean(key, named) or f" It takes: {', '.join(named) or 'no options'}."
+            raise UserError(f"The {what} has no option {key!r}.{hint}")
+    for key, parameter in named.items():
+        if parameter.default is parameter.empty and key not in values:
+            raise UserError(f"The {what} needs the option `{key}`.")
+    return factory(**values)

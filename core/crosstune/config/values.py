@@ -1,0 +1,131 @@
+"""Turns a value from a file, a flag or Python into the type its key declares, or says why it can't."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+import cattrs
+
+from crosstune.errors import UserError, did_you_mean
+
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
+
+
+def convert(key: str, value: Any, kind: Any) -> Any:
+    """`value` as a `kind`. Text that spells one is accepted, since every flag arrives as text."""
+    try:
+        return _converter.structure(value, kind)
+    except UserError:
+        raise
+    except (ValueError, TypeError, KeyError, cattrs.ForbiddenExtraKeysError) as error:
+        choices = [str(c) for member in members(kind) if _is_literal(member) for c in get_args(member)]
+        hint = did_you_mean(str(value), choices)
+        raise UserError(f"`{key}` must be {describe(kind)}, not {value!r}.{hint}") from error
+
+
+def describe(kind: Any) -> str:
+    """A type in a user's words."""
+    if _is_union(kind):
+        return " or ".join(describe(member) for member in members(kind) if member is not NoneType)
+    if _is_literal(kind):
+        return "one of " + ", ".join(map(str, get_args(kind)))
+    if _is_list(kind):
+        return "a list"
+    return "a mapping" if _is_mapping(kind) else _NOUNS.get(kind, getattr(kind, "__name__", str(kind)))
+
+
+def members(kind: Any) -> tuple[Any, ...]:
+    """The alternatives of a union, or the type alone."""
+    return get_args(kind) if _is_union(kind) else (kind,)
+
+
+def _is_union(kind: Any) -> bool:
+    return get_origin(kind) in (Union, UnionType)
+
+
+def _is_literal(kind: Any) -> bool:
+    return get_origin(kind) is Literal
+
+
+def _is_list(kind: Any) -> bool:
+    return (get_origin(kind) or kind) in (list, tuple, Sequence)
+
+
+def _is_mapping(kind: Any) -> bool:
+    return (get_origin(kind) or kind) in (dict, Mapping)
+
+
+def _to_bool(value: Any, _: type) -> bool:
+    return value if isinstance(value, bool) else {"true": True, "false": False}[str(value).lower()]
+
+
+def _to_float(value: Any, _: type) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real | str) or not math.isfinite(float(value)):
+        raise TypeError(value)
+    return float(value)
+
+
+def _to_int(value: Any, kind: type) -> int:
+    if not isinstance(value, bool) and (isinstance(value, Integral) or str(value).isdecimal()):
+        return int(value)
+    if not (number := _to_float(value, kind)).is_integer():
+        raise ValueError(value)
+    return int(number)
+
+
+def _to_str(value: Any, _: type) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+        raise TypeError(value)
+    return str(value)
+
+
+def _to_list(value: Any, kind: Any) -> Any:
+    if value is None:
+        raise TypeError(value)
+    items = sorted(value) if isinstance(value, set) else value if isinstance(value, list | tuple) else [value]
+    kinds = get_args(kind) or (Any,)
+    if get_origin(kind) is not tuple or kinds[-1] is Ellipsis:
+        kinds = kinds[:1] * len(items)
+    converted = [_converter.structure(item, k) for item, k in zip(items, kinds, strict=True)]
+    return converted if (get_origin(kind) or kind) is list else tuple(converted)
+
+
+def _to_mapping(value: Any, kind: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(value)
+    key_kind, value_kind = get_args(kind) or (Any, Any)
+    return {_converter.structure(k, key_kind): _converter.structure(v, value_kind) for k, v in value.items()}
+
+
+def _to_member(value: Any, kind: Any) -> Any:
+    if value is None and NoneType in members(kind):
+        return None
+    for member in members(kind):
+        try:
+            if member is not NoneType:
+                return _converter.structure(value, member)
+        except (ValueError, TypeError, KeyError):
+            continue
+    raise TypeError(value)
+
+
+def _to_instance(value: Any, kind: Any) -> Any:
+    origin = get_origin(kind) or kind
+    if isinstance(origin, type) and not isinstance(value, origin):
+        raise TypeError(value)
+    return value
+
+
+_converter = cattrs.Converter(
+    forbid_extra_keys=True, detailed_validation=False, structure_fallback_factory=lambda _: _to_instance
+)
+_converter.register_structure_hook(bool, _to_bool)
+_converter.register_structure_hook(int, _to_int)
+_converter.register_structure_hook(float, _to_float)
+_converter.register_structure_hook(str, _to_str)
+_converter.register_structure_hook_func(_is_list, _to_list)
+_converter.register_structure_hook_func(_is_mapping, _to_mapping)
+_converter.register_structure_hook_func(_is_union, _to_member)

@@ -1,0 +1,1 @@
+"""Rows turned into token ids and targets."""

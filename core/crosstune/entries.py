@@ -1,0 +1,111 @@
+"""The table behind `Registry`. It knows nothing of discovery, so that discovery can fill it."""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+
+from crosstune.errors import RegistryError
+
+Key = tuple[str, str, str | None]
+"""(category, name, backend or None)."""
+
+
+@attrs.frozen
+class Entry:
+    """One registration."""
+
+    category: str
+    name: str
+    backend: str | None
+    target: Any
+    """The object, or a `"module:attr"` reference to it that is imported on first use."""
+    metadata: Mapping[str, Any] = attrs.field(factory=dict)
+    distribution: str | None = None
+    overwrites: bool = False
+    rival: "Entry | None" = None
+    """Another plugin's claim to the same key. Neither wins."""
+
+    @property
+    def key(self) -> Key:
+        return self.category, self.name, self.backend
+
+    @property
+    def reference(self) -> str:
+        if isinstance(self.target, str):
+            return self.target
+        named = self.target if hasattr(self.target, "__qualname__") else type(self.target)
+        return f"{named.__module__}:{named.__qualname__}"
+
+    @property
+    def origin(self) -> str:
+        return f"{self.distribution} ({self.reference})" if self.distribution else self.reference
+
+    def clash_with(self, other: "Entry") -> str:
+        return (
+            f"The {self.category} {self.name!r} is registered by both {self.origin} and {other.origin}. "
+            "Rename one, register it with overwrite=True, or leave one out with CROSSTUNE_PLUGINS."
+        )
+
+    def load(self) -> Any:
+        if self.rival:
+            raise RegistryError(self.clash_with(self.rival))
+        return self._resolve()
+
+    def _resolve(self) -> Any:
+        if not isinstance(self.target, str):
+            return self.target
+        try:
+            return pkgutil.resolve_name(self.target)
+        except (Exception, SystemExit) as error:
+            raise RegistryError(
+                f"The {self.category} {self.name!r} of {self.origin} failed to load: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def is_same(self, other: "Entry") -> bool:
+        """Whether both name one object. Nothing is imported: one may be in the middle of its import."""
+        if isinstance(self.target, str) == isinstance(other.target, str):
+            return self.target is other.target or (isinstance(self.target, str) and self.target == other.target)
+        # A package may export under a shorter path what one of its modules defines.
+        (module, attr), (other_module, other_attr) = (e.reference.partition(":")[::2] for e in (self, other))
+        return attr == other_attr and module.partition(".")[0] == other_module.partition(".")[0]
+
+
+@attrs.define
+class Table:
+    """Every entry, by key."""
+
+    entries: dict[Key, Entry] = attrs.field(factory=dict)
+    _loading: str | None = None
+
+    def add(self, entry: Entry) -> None:
+        entry = attrs.evolve(entry, distribution=entry.distribution or self._loading)
+        held = self.entries.get(entry.key)
+        if held is not None and held.is_same(entry):
+            self.entries[entry.key] = attrs.evolve(held, distribution=held.distribution or entry.distribution)
+        elif held is None or entry.overwrites:
+            self.entries[entry.key] = entry
+        elif self._loading is None:
+            raise RegistryError(held.clash_with(entry))
+        elif not held.overwrites:
+            # Plugins load in no set order, so a clash spoils that one name and nothing else.
+            self.entries[entry.key] = attrs.evolve(held, rival=entry)
+
+    @contextmanager
+    def loading(self, distribution: str) -> Iterator[None]:
+        """Credit new entries to `distribution`, and take them all back if it fails."""
+        before, outer = dict(self.entries), self._loading
+        self._loading = distribution
+        try:
+            yield
+        except BaseException:
+            self.entries = before
+            raise
+        finally:
+            self._loading = outer
+
+
+table = Table()

@@ -1,0 +1,1 @@
+"""Which samples make each step: the token cache, packing and order."""

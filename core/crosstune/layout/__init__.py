@@ -1,0 +1,1 @@
+"""How a step is laid out for the model. Layout changes speed and memory, never the result."""

@@ -1,0 +1,153 @@
+"""Finds plugins. The built-ins and the backends arrive the same way as anyone else's package."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from types import ModuleType
+
+import attrs
+import pluggy
+
+from crosstune import hooks
+from crosstune.entries import Entry, table
+from crosstune.errors import UserError
+
+OWN_DISTRIBUTION = "crosstune"
+SHORTHAND_GROUPS = {f"crosstune.{c}s": c for c in ("trainer", "transform", "packer", "collator", "backend")}
+
+
+@attrs.frozen
+class Failure:
+    """A plugin that could not be loaded. None of its registrations are kept."""
+
+    distribution: str
+    plugin: str
+    error: str
+
+    def __str__(self) -> str:
+        return f"{self.distribution} ({self.plugin}) failed to load: {self.error}"
+
+
+installed: dict[ModuleType, str] = {}
+"""The module of each installed plugin, with its distribution."""
+failures: list[Failure] = []
+_seen: set[tuple[str, EntryPoint]] = set()
+_named: set[ModuleType] = set()
+
+
+def discover(*, only_own: bool = False) -> None:
+    """Load the installed plugins that have not been loaded yet."""
+    allowed = os.environ.get("CROSSTUNE_PLUGINS")
+    chosen = None if allowed is None else {_normalise(name) for name in allowed.split(",")}
+    for distribution, point in _entry_points():
+        wanted = not only_own and (chosen is None or _normalise(distribution) in chosen)
+        if (distribution, point) in _seen or not (wanted or distribution == OWN_DISTRIBUTION):
+            continue
+        _seen.add((distribution, point))
+        try:
+            _load_entry_point(distribution, point)
+        except (Exception, SystemExit) as error:
+            failures.append(Failure(distribution, point.value, f"{type(error).__name__}: {error}"))
+
+
+def load_named(names: Iterable[str]) -> list[ModuleType]:
+    """Load the files and modules of the config key `plugins`. One that fails is an error."""
+    discover()
+    modules = []
+    for name in names:
+        is_file = name.endswith(".py")
+        if is_file and not Path(name).is_file():
+            raise UserError(f"The plugin file {name} does not exist. Check `plugins`.")
+        try:
+            module = _load(name, partial(_import_file, Path(name)) if is_file else partial(_import, name))
+        except (Exception, SystemExit) as error:
+            raise UserError(f"The plugin {name} failed to load: {type(error).__name__}: {error}") from error
+        _named.add(module)
+        modules.append(module)
+    return modules
+
+
+def new_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("crosstune")
+    manager.add_hookspecs(hooks)
+    return manager
+
+
+@cache
+def _entry_points() -> list[tuple[str, EntryPoint]]:
+    everything = entry_points()
+    points = [point for group in ("crosstune", *SHORTHAND_GROUPS) for point in everything.select(group=group)]
+    named = [(point.dist.name if point.dist else point.module, point) for point in points]
+    return sorted(named, key=lambda pair: (pair[0] != OWN_DISTRIBUTION, pair[0]))
+
+
+def _load_entry_point(distribution: str, point: EntryPoint) -> None:
+    if category := SHORTHAND_GROUPS.get(point.group):
+        name, _, backend = point.name.partition(".")
+        with table.loading(distribution):
+            table.add(Entry(category, name, backend or None, point.value))
+        return
+    installed[_load(distribution, point.load)] = distribution
+    # The decorators of a package that the user imported first ran before its distribution was known.
+    package = point.module.partition(".")[0]
+    for key, entry in table.entries.items():
+        if entry.distribution is None and re.split("[.:]", entry.reference)[0] == package:
+            table.entries[key] = attrs.evolve(entry, distribution=distribution)
+
+
+def _load(distribution: str, importer: Callable[[], ModuleType]) -> ModuleType:
+    with table.loading(distribution):
+        module = importer()
+        if module not in installed and module not in _named:
+            manager = new_manager()
+            manager.register(module)
+            manager.check_pending()
+            manager.hook.register(registry=importlib.import_module("crosstune.registry").Registry)
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    """Import a module, from the working directory too, as `python -m` would."""
+    sys.path.append(here := str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(here)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file once, or the installed module that is a copy of it."""
+    path, source = path.resolve(), path.read_bytes()
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if file and file.endswith(os.sep + path.name) and _holds(file, source):
+            return module
+    name = path.parent.name if path.stem == "__init__" else path.stem
+    taken = sys.modules[name].__spec__ if name in sys.modules else name.isidentifier() and importlib.util.find_spec(name)
+    if taken and taken.origin and _holds(taken.origin, source):
+        return importlib.import_module(name)
+    if taken or name in sys.modules or not name.isidentifier():
+        name = "crosstune_plugin" + re.sub(r"\W", "_", str(path.with_suffix("")))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _holds(file: str, source: bytes) -> bool:
+    return Path(file).is_file() and Path(file).read_bytes() == source
+
+
+def _normalise(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution.strip()).lower()

@@ -1,0 +1,92 @@
+"""The records that flow from a source to a step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORE = -100
+"""The label of a token that is not a target."""
+
+Ids = NDArray[np.int32]
+
+
+@attrs.frozen
+class SourceRow:
+    """A row as its source holds it, and where it came from."""
+
+    data: dict[str, Any]
+    index: int
+    """Counts from 0 over the rows of its source, bad and filtered ones included."""
+    place: str
+    """For messages: `train.jsonl, line 7`."""
+    columns: Mapping[str, str] = attrs.field(factory=dict)
+    """Canonical name -> this source's name."""
+
+
+@attrs.frozen(eq=False)
+class TokenSequence:
+    """Tokens that attend to each other. Every array has one entry for each token."""
+
+    input_ids: Ids
+    labels: Ids
+    """`labels[i]` is predicted from the tokens before `i`, or is `IGNORE`. `labels[0]` is `IGNORE`."""
+    token_type_ids: Ids | None = None
+    token_values: Mapping[str, NDArray[Any]] = attrs.field(factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def target_count(self) -> int:
+        return int(np.count_nonzero(self.labels != IGNORE))
+
+    def fragment(self, start: int, stop: int) -> "TokenSequence":
+        """Tokens `start:stop` as a sequence of their own. Nothing predicts its first token."""
+        labels = self.labels[start:stop].copy()
+        labels[:1] = IGNORE
+        return TokenSequence(
+            self.input_ids[start:stop],
+            labels,
+            None if self.token_type_ids is None else self.token_type_ids[start:stop],
+            {name: values[start:stop] for name, values in self.token_values.items()},
+        )
+
+
+@attrs.frozen(eq=False)
+class Sample:
+    """What `batch_size` counts: one sequence, or a group such as a preference pair."""
+
+    sequences: tuple[TokenSequence, ...]
+    values: Mapping[str, NDArray[Any]] = attrs.field(factory=dict)
+    """Named arrays of the whole sample, such as its class."""
+    row: int = 0
+    """The `SourceRow.index` it was made from."""
+    source: int = 0
+    """Which entry of `dataset` that row is in."""
+    splittable: bool = False
+    """Plain text, which may be cut anywhere into fragments."""
+    index: int = -1
+    """Its place among the prepared samples of its dataset; -1 in a stream and for a fragment."""
+
+    @property
+    def token_count(self) -> int:
+        return sum(map(len, self.sequences))
+
+    @property
+    def target_count(self) -> int:
+        return sum(sequence.target_count for sequence in self.sequences)
+
+
+@attrs.frozen(eq=False)
+class Step:
+    """The samples of one optimiser step, over all devices."""
+
+    samples: list[Sample]
+    epoch: int = 0
+    """Counts from 0."""
+    ends_epoch: bool = False
+    position: Mapping[str, Any] = attrs.field(factory=dict)
+    """JSON from which the feed continues with the step after this one."""

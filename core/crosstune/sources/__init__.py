@@ -1,0 +1,1 @@
+"""Files, hub datasets and Python objects, read as rows."""

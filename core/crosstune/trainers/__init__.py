@@ -1,0 +1,1 @@
+"""The trainer contract and the built-in trainers."""
