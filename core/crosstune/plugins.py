@@ -129,7 +129,11 @@ def _import_file(path: Path) -> ModuleType:
         if file and file.endswith(os.sep + path.name) and _holds(file, source):
             return module
     name = path.parent.name if path.stem == "__init__" else path.stem
-    taken = sys.modules[name].__spec__ if name in sys.modules else name.isidentifier() and importlib.util.find_spec(name)
+    taken = (
+        sys.modules[name].__spec__
+        if name in sys.modules
+        else name.isidentifier() and importlib.util.find_spec(name)
+    )
     if taken and taken.origin and _holds(taken.origin, source):
         return importlib.import_module(name)
     if taken or name in sys.modules or not name.isidentifier():

@@ -49,7 +49,9 @@ class Registry:
         # Other plugins wait for the first lookup: one of them may be the module now being imported.
         plugins.discover(only_own=True)
         if names is None:
-            names = (impl.rpartition(":")[2] if isinstance(impl, str) else getattr(impl, "__name__", "")).lower()
+            names = (
+                impl.rpartition(":")[2] if isinstance(impl, str) else getattr(impl, "__name__", "")
+            ).lower()
         for name in [names] if isinstance(names, str) else names:
             if not name:
                 raise RegistryError(f"{impl!r} has no name of its own. Pass `names`.")
@@ -77,7 +79,9 @@ class Registry:
         return entry.load()
 
     @classmethod
-    def create(cls, category: str, name: str, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+    def create(
+        cls, category: str, name: str, /, *args: Any, backend: str | None = None, **kwargs: Any
+    ) -> Any:
         """Call the registered object with these arguments."""
         return cls.get_or_raise(category, name, backend=backend)(*args, **kwargs)
 
@@ -119,4 +123,6 @@ def _unknown(category: str, name: str, backend: str | None) -> RegistryError:
         )
     known = Registry.list_implementations(category, backend=backend)
     message = f"Unknown {category} {name!r}.{did_you_mean(name, known)} Known: {', '.join(known) or 'none'}."
-    return RegistryError("\n".join([message, *(f"It may be in a broken plugin: {f}" for f in plugins.failures)]))
+    return RegistryError(
+        "\n".join([message, *(f"It may be in a broken plugin: {f}" for f in plugins.failures)])
+    )
