@@ -1,0 +1,45 @@
+"""The public names for authors of backends. A backend imports nothing else from the core but `crosstune`."""
+
+from crosstune.cache_home import cache_home
+from crosstune.engine import Backend, Cluster, Engine, EngineOptions, Footprint, Task, Tensor, Totals
+from crosstune.layout.batch import Batch
+from crosstune.layout.build import Reading, build_batch
+from crosstune.layout.memory import Budget, plan_budget, state_bytes
+from crosstune.models.adapter import PREFIX as ADAPTER_PREFIX
+from crosstune.models.adapter import ROWS as ADAPTER_ROWS
+from crosstune.models.adapter import Adapter, Modules
+from crosstune.models.fresh import SHARED_FAMILIES
+from crosstune.models.spec import ModelSpec
+from crosstune.models.weights import write_weights
+from crosstune.objective import Objective
+from crosstune.optimization import decays
+from crosstune.samples import Sample, TokenSequence
+
+__all__ = [
+    "ADAPTER_PREFIX",
+    "ADAPTER_ROWS",
+    "SHARED_FAMILIES",
+    "Adapter",
+    "Backend",
+    "Batch",
+    "Budget",
+    "Cluster",
+    "Engine",
+    "EngineOptions",
+    "Footprint",
+    "ModelSpec",
+    "Modules",
+    "Objective",
+    "Reading",
+    "Sample",
+    "Task",
+    "Tensor",
+    "TokenSequence",
+    "Totals",
+    "build_batch",
+    "cache_home",
+    "decays",
+    "plan_budget",
+    "state_bytes",
+    "write_weights",
+]

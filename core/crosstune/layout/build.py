@@ -1,0 +1,100 @@
+"""Makes the `Batch` of some samples."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstune.errors import UserError
+from crosstune.layout.batch import Batch, Unit
+from crosstune.layout.tree import plant
+from crosstune.samples import IGNORE, Ids, Sample, TokenSequence
+
+
+@attrs.frozen(kw_only=True)
+class Reading:
+    """How a model and a trainer read sequences, which decides what has to be computed."""
+
+    unit: Unit = "target"
+    causal: bool = True
+    classifies: bool = False
+    pad_id: int | None = None
+    """A decoder pools its last token that is not this one, as transformers does."""
+    rope_threshold: int | None = None
+    """Longer sequences have rotary frequencies that depend on their length."""
+
+    def is_long(self, sample: Sample) -> bool:
+        return self.rope_threshold is not None and any(len(s) > self.rope_threshold for s in sample.sequences)
+
+    def pool_position(self, sequence: TokenSequence) -> int:
+        if not (self.classifies and self.causal):
+            return 0
+        return int(np.flatnonzero(sequence.input_ids != self.pad_id).max(initial=0))
+
+    def needed_ids(self, sample: Sample) -> list[Ids]:
+        """Each sequence up to the last token whose output is used. What follows can't affect the loss."""
+        if not self.causal or self.is_long(sample):
+            return [sequence.input_ids for sequence in sample.sequences]
+        if self.classifies:
+            return [s.input_ids[: self.pool_position(s) + 1] for s in sample.sequences]
+        return [s.input_ids[: np.flatnonzero(s.labels != IGNORE).max(initial=1)] for s in sample.sequences]
+
+    def unit_count(self, sample: Sample) -> int:
+        return {"target": sample.target_count, "sample": len(sample.sequences), "group": 1}[self.unit]
+
+
+def build_batch(samples: Sequence[Sample], reading: Reading, *, share: bool = False) -> Batch:
+    """Targets, sequences and units come in the order of `samples`, however the tokens are stored."""
+    if reading.unit == "group" and len({len(sample.sequences) for sample in samples}) > 1:
+        raise UserError(
+            "A trainer whose unit is a group must give each example as many contents as the rest."
+        )
+    sequences = [sequence for sample in samples for sequence in sample.sequences]
+    forest = plant([ids for sample in samples for ids in reading.needed_ids(sample)], share=share)
+    places = [np.flatnonzero(sequence.labels != IGNORE) for sequence in sequences]
+    units = [reading.unit_count(sample) for sample in samples]
+
+    token_type_ids = None
+    if any(sequence.token_type_ids is not None for sequence in sequences):
+        token_type_ids = np.zeros_like(forest.input_ids)
+        for sequence, path in zip(sequences, forest.paths, strict=True):
+            if sequence.token_type_ids is not None:
+                token_type_ids[path] = sequence.token_type_ids[: len(path)]
+
+    def at_targets(arrays: Sequence[NDArray[Any]], shift: int = 0) -> NDArray[Any]:
+        return _narrow(np.concatenate([a[p - shift] for a, p in zip(arrays, places, strict=True)]))
+
+    pools = [path[reading.pool_position(s)] for s, path in zip(sequences, forest.paths, strict=True)]
+    return Batch(
+        unit=reading.unit,
+        input_ids=forest.input_ids,
+        position_ids=forest.position_ids,
+        ends=forest.ends,
+        token_type_ids=token_type_ids,
+        target_tokens=at_targets(forest.paths, shift=1),
+        target_ids=at_targets([sequence.labels for sequence in sequences]),
+        target_sequences=np.repeat(np.arange(len(sequences), dtype=np.int32), list(map(len, places))),
+        target_weights=np.ones(sum(map(len, places)), np.float32),
+        target_values={n: at_targets(a) for n, a in _by_name([s.token_values for s in sequences]).items()},
+        pool_tokens=np.array(pools, np.int32),
+        sequence_sources=np.arange(len(sequences), dtype=np.int32),
+        unit_weights=np.ones(sum(units), np.float32),
+        unit_values={
+            name: _narrow(np.repeat(np.stack(arrays), units, axis=0))
+            for name, arrays in _by_name([sample.values for sample in samples]).items()
+        },
+    )
+
+
+def _by_name(values: Sequence[Mapping[str, NDArray[Any]]]) -> dict[str, list[NDArray[Any]]]:
+    names = sorted({name for each in values for name in each})
+    if missing := [name for name in names if any(name not in each for each in values)]:
+        raise UserError(f"Only some examples have the value {missing[0]!r}. Give it to all of them.")
+    return {name: [each[name] for each in values] for name in names}
+
+
+def _narrow(array: NDArray[Any]) -> NDArray[Any]:
+    """32 bits, which is what every device has."""
+    return array.astype({"f": np.float32, "i": np.int32, "u": np.int32}.get(array.dtype.kind, array.dtype))

@@ -1,0 +1,76 @@
+"""How many tokens to run at once. The answer never depends on free memory, so runs repeat exactly."""
+
+from typing import Any, Literal
+
+import attrs
+
+GIB = 2**30
+CPU_ACTIVATIONS = 1 * GIB
+"""A CPU is no faster on micro-batches that keep more than this."""
+CPU_CEILING = 4 * GIB
+ACCELERATOR_SHARE = 0.6
+"""Of the memory that weights and optimiser leave; the rest is for the head, kernels and fragmentation."""
+FEWEST_TOKENS, MOST_TOKENS = 512, 16_384
+
+
+@attrs.frozen(kw_only=True)
+class Budget:
+    micro_batch_tokens: int
+    checkpoint_above: int | None
+    """Recompute each layer's activations in a micro-batch of more tokens than this. None: never."""
+    state_bytes: int
+    """Weights, gradients and optimiser state on each device."""
+    token_bytes: int
+    """An estimate of the activations that one token keeps for the backward pass."""
+    checkpointed_token_bytes: int
+
+    def checkpoints(self, tokens: int) -> bool:
+        return self.checkpoint_above is not None and tokens > self.checkpoint_above
+
+    def activation_bytes(self, tokens: int) -> int:
+        return tokens * (self.checkpointed_token_bytes if self.checkpoints(tokens) else self.token_bytes)
+
+
+def state_bytes(parameters: int, trainable: int, precision: str) -> int:
+    """A trainable weight has an fp32 value, gradient and two moments; a frozen one only its value."""
+    return 16 * trainable + (2 if precision == "bf16" else 4) * (parameters - trainable)
+
+
+def plan_budget(
+    config: Any,
+    *,
+    state_bytes: int,
+    device_memory: int | None,
+    precision: str,
+    micro_batch_tokens: Literal["auto"] | int,
+    gradient_checkpointing: Literal["auto"] | bool,
+    cpu_activations: int = CPU_ACTIVATIONS,
+) -> Budget:
+    """Resolve the two `auto` settings for a transformers config, on a device that holds `state_bytes`."""
+    text = config.get_text_config()
+    width, layers = text.hidden_size, getattr(text, "num_hidden_layers", 1)
+    inner = getattr(text, "intermediate_size", None)
+    inner = (inner if isinstance(inner, int) else 4 * width) * (
+        getattr(text, "num_experts_per_tok", None) or 1
+    )
+    # The residual stream and the norms are fp32 under either precision.
+    layer_bytes = 4 * 4 * width + (2 if precision == "bf16" else 4) * (6 * width + 4 * inner)
+    kept, checkpointed = layers * layer_bytes, layers * 4 * width + 2 * layer_bytes
+
+    if device_memory is None:
+        aim, ceiling = cpu_activations, CPU_CEILING
+    else:
+        aim = ceiling = max(0, int(ACCELERATOR_SHARE * (device_memory - state_bytes)))
+    above = {"auto": ceiling // kept, True: 0, False: None}[gradient_checkpointing]
+    if micro_batch_tokens == "auto":
+        # Too few tokens starve an accelerator's matrix units, which costs more than recomputing does.
+        starved = device_memory is not None and above is not None and above < 4 * FEWEST_TOKENS
+        fitting = aim // (checkpointed if starved else kept)
+        micro_batch_tokens = min(max(fitting // 128 * 128, FEWEST_TOKENS), MOST_TOKENS)
+    return Budget(
+        micro_batch_tokens=micro_batch_tokens,
+        checkpoint_above=above,
+        state_bytes=state_bytes,
+        token_bytes=kept,
+        checkpointed_token_bytes=checkpointed,
+    )

@@ -1,0 +1,92 @@
+"""Lays out a step as rounds. In a round, every data-parallel replica runs one micro-batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import attrs
+import numpy as np
+
+from crosstune.config.schema import Options, option, options
+from crosstune.layout.batch import Batch
+from crosstune.layout.build import Reading, build_batch
+from crosstune.layout.split import split_plain, split_shared
+from crosstune.layout.tree import distinct_tokens
+from crosstune.samples import Sample
+
+Collator = Callable[[Batch], Batch]
+"""Gives a micro-batch the shapes that an engine likes, with `Batch.padded`."""
+
+WORTHWHILE_SAVING = 1.03
+"""Attention over a tree needs masks, which cost about this much."""
+
+
+@options
+class LayoutOptions(Options):
+    """Layout: speed and memory only"""
+
+    micro_batch_tokens: Literal["auto"] | int = option(
+        default="auto",
+        help="Most tokens computed at once on a device. A longer sample runs alone.",
+        at_least=1,
+        alters_run=False,
+    )
+    share_prefixes: Literal["auto"] | bool = option(
+        default="auto", help="Compute once a prefix that several sequences of a step share.", alters_run=False
+    )
+    collator: object = option(
+        default=None, help="A registered collator, by name or as {name, options}. Default: the backend's."
+    )
+
+
+@attrs.frozen(eq=False)
+class Round:
+    """One micro-batch for each replica. A replica with nothing to do gets a weightless filler."""
+
+    batches: list[Batch]
+    samples: list[list[Sample]]
+    """What each batch holds; empty for a filler."""
+
+
+@attrs.frozen(kw_only=True)
+class Layout:
+    reading: Reading
+    collator: Collator
+    micro_batch_tokens: int
+    replicas: int = 1
+    share: Literal["auto"] | bool = False
+
+    def rounds(self, samples: Sequence[Sample]) -> list[Round]:
+        ordinary = [sample for sample in samples if not self.reading.is_long(sample)]
+        share = self._shares(ordinary)
+        needed = [self.reading.needed_ids(sample) for sample in ordinary]
+        split = split_shared if share else split_plain
+        parts = [
+            ([ordinary[index] for index in members], share)
+            for members in (split(needed, self.micro_batch_tokens, self.replicas) if ordinary else [])
+        ]
+        parts += [([sample], False) for sample in samples if self.reading.is_long(sample)]
+        built = [(self.collator(build_batch(part, self.reading, share=tree)), part) for part, tree in parts]
+        # A round lasts as long as its largest batch, so batches of a size go together.
+        built.sort(key=lambda pair: -pair[0].sizes[0])
+        if idle := -len(built) % self.replicas:
+            built += [(self._filler(samples), [])] * idle
+        rounds = (built[start : start + self.replicas] for start in range(0, len(built), self.replicas))
+        return [Round([batch for batch, _ in each], [part for _, part in each]) for each in rounds]
+
+    def _shares(self, samples: Sequence[Sample]) -> bool:
+        typed = (
+            s.token_type_ids is not None and s.token_type_ids.any() for x in samples for s in x.sequences
+        )
+        if not self.share or any(typed):
+            return False
+        return self.share is True or prefix_saving(samples, self.reading) >= WORTHWHILE_SAVING
+
+    def _filler(self, samples: Sequence[Sample]) -> Batch:
+        batch = self.collator(build_batch([min(samples, key=lambda s: s.token_count)], self.reading))
+        return attrs.evolve(batch, unit_weights=np.zeros_like(batch.unit_weights))
+
+
+def prefix_saving(samples: Sequence[Sample], reading: Reading) -> float:
+    """Tokens to compute without sharing, over tokens to compute with it."""
+    sequences = [ids for sample in samples for ids in reading.needed_ids(sample)]
+    return sum(map(len, sequences)) / distinct_tokens(sequences) if sequences else 1.0

@@ -1,0 +1,59 @@
+"""Sequences stored end to end, or merged into a prefix tree so that a shared token is stored once."""
+
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from crosstune.samples import Ids
+
+
+@attrs.frozen(eq=False)
+class Forest:
+    """T tokens in depth-first order. Without sharing, each sequence is a tree with no branches."""
+
+    input_ids: Ids
+    position_ids: Ids
+    ends: Ids
+    paths: list[Ids]
+    """For each sequence, in the order given, where each of its tokens is stored."""
+
+
+def plant(sequences: Sequence[Ids], *, share: bool) -> Forest:
+    # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
+    order = (
+        sorted(range(len(sequences)), key=lambda i: sort_key(sequences[i]))
+        if share
+        else range(len(sequences))
+    )
+    capacity = sum(map(len, sequences))
+    input_ids, position_ids, ends = (np.empty(capacity, np.int32) for _ in range(3))
+    path = np.empty(0, np.int32)
+    paths = [path] * len(sequences)
+    size = 0
+    for index in order:
+        ids = sequences[index]
+        shared = common_prefix(input_ids[path], ids) if share else 0
+        ends[path[shared:]] = size
+        new = np.arange(size, size + len(ids) - shared, dtype=np.int32)
+        input_ids[new], position_ids[new] = ids[shared:], np.arange(shared, len(ids))
+        paths[index] = path = np.concatenate([path[:shared], new])
+        size += len(new)
+    ends[path] = size
+    return Forest(input_ids[:size], position_ids[:size], ends[:size], paths)
+
+
+def distinct_tokens(sequences: Sequence[Ids]) -> int:
+    """The size of the prefix tree of `sequences`."""
+    ordered = sorted(sequences, key=sort_key)
+    return sum(map(len, ordered)) - sum(map(common_prefix, ordered, ordered[1:]))
+
+
+def common_prefix(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def sort_key(ids: Ids) -> bytes:
+    return ids.astype(">u4").tobytes()

@@ -1,0 +1,138 @@
+"""A model as an engine gets it: a config, and the starting value of every tensor."""
+
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+from numpy.typing import NDArray
+
+from crosstune.errors import UserError
+from crosstune.models import fresh
+from crosstune.models.adapter import Lora
+from crosstune.models.hub import download
+from crosstune.models.weights import Weights
+
+Head = Literal["tokens", "classes"]
+
+
+@attrs.frozen(kw_only=True, slots=False, eq=False)
+class ModelSpec:
+    config: Any
+    """A transformers config, with the run's changes made: vocabulary, labels, dropout, overrides."""
+    head: Head = "tokens"
+    source: str | None = None
+    """The folder or hub name that has the weights. None when there are none, or they are in `native`."""
+    native: Any = None
+    """A model that the user loaded. Its own backend trains it in place; another reads `stored`."""
+    lora: Lora | None = None
+    seed: int = 0
+    trust_remote_code: bool = False
+
+    @property
+    def from_scratch(self) -> bool:
+        return self.source is None and self.native is None
+
+    @property
+    def causal(self) -> bool:
+        """False for an encoder, whose tokens see the whole of their sample."""
+        from transformers.models.auto import modeling_auto as auto
+
+        config = self.config.get_text_config()
+        if getattr(config, "use_bidirectional_attention", None) is True or not getattr(
+            config, "is_causal", True
+        ):
+            return False
+        if config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+            return bool(getattr(config, "is_decoder", False))
+        return self.head == "tokens" or config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    @property
+    def rope_threshold(self) -> int | None:
+        """The length past which rotary frequencies depend on the length of the sequence."""
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        thresholds = []
+        for each in [rope] if "rope_type" in rope else filter(None, rope.values()):
+            if each["rope_type"] == "longrope":
+                thresholds.append(
+                    each.get("original_max_position_embeddings") or config.max_position_embeddings
+                )
+            elif "dynamic" in each["rope_type"]:
+                thresholds.append(config.max_position_embeddings)
+        return min(thresholds, default=None)
+
+    @cached_property
+    def stored(self) -> Weights:
+        """The tensors of `source` or `native`, downloaded on first use. Empty if none are safetensors."""
+        if self.native is not None:
+            self.native.save_pretrained(self._scratch.name)
+            return Weights.in_folder(Path(self._scratch.name))
+        if self.source is None:
+            return Weights([])
+        return Weights.in_folder(
+            download(self.source, ["model*.safetensors", "model.safetensors.index.json"])
+        )
+
+    @cached_property
+    def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(prefix="crosstune-")
+
+    def stored_name(self, name: str, base_prefix: str) -> str | None:
+        """Where `stored` has the tensor. A bare body has no prefix, and old BERTs say gamma and beta."""
+        old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+        spellings = (n for each in (name, old) for n in (each, each.removeprefix(f"{base_prefix}.")))
+        return next((spelling for spelling in spellings if spelling in self.stored), None)
+
+    def tensor(self, name: str, shape: fresh.Shape, base_prefix: str) -> NDArray[Any]:
+        """The starting value of a base tensor, in its stored dtype: read, grown or new."""
+        if self.source is not None and not self.stored:
+            raise UserError(
+                f"{self.source} has no safetensors weights. Use `--backend torch`, or `from_scratch: true` "
+                "to start without any."
+            )
+        found = self.stored_name(name, base_prefix)
+        return self.fitted(name, shape, None if found is None else self.stored[found], base_prefix)
+
+    def fitted(
+        self, name: str, shape: fresh.Shape, old: NDArray[Any] | None, base_prefix: str
+    ) -> NDArray[Any]:
+        """`old` if it has this shape. Otherwise the new value, where it is right to make one."""
+        if old is not None and old.shape == shape:
+            return old
+        if self.from_scratch or self.may_be_new(name, base_prefix):
+            return fresh.initial(self.config, self.seed, name, shape)
+        if old is None:
+            raise UserError(
+                f"The weights of {self.source or 'the model'} lack {name}, which would start at random. Check "
+                "`model` and `model_overrides`, or set `from_scratch: true`."
+            )
+        if old.shape[1:] == shape[1:] and len(old) < shape[0] == self.config.get_text_config().vocab_size:
+            return fresh.grown(self.config, self.seed, name, old, shape[0])
+        raise UserError(
+            f"{name} is stored with shape {old.shape}, but the config makes it {shape}. Check `model_overrides`."
+        )
+
+    def may_be_new(self, name: str, base_prefix: str) -> bool:
+        """Whether the tensor is of a classifier's head or pooler, which a pretrained body may lack."""
+        return self.head == "classes" and (not name.startswith(f"{base_prefix}.") or ".pooler." in name)
+
+    def adapter_tensor(self, name: str, base: NDArray[Any] | fresh.Shape) -> NDArray[np.float32]:
+        """The starting value of a tensor of the adapter, under PEFT's name for it.
+
+        `base` is a factor's shape, or the base model's values for token rows and for a saved module.
+        """
+        assert self.lora is not None
+        shape = base if isinstance(base, tuple) else base.shape
+        stored = self.lora.stored
+        if stored is not None and stored.shapes.get(name) == shape:
+            return stored[name].astype(np.float32)
+        if not isinstance(base, tuple):
+            return base.astype(np.float32)
+        if stored is not None:
+            raise UserError(
+                f"The adapter has no {name} of shape {shape}. Was it made for another base model?"
+            )
+        return fresh.lora_factor(self.seed, name, shape)

@@ -1,0 +1,129 @@
+"""What a trainer's loss sees, and how its values become the sums that an engine differentiates."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import attrs
+
+from crosstune.errors import UserError, did_you_mean
+from crosstune.layout.batch import Array, Batch
+
+Namespace = Any
+"""An array-API namespace: `jax.numpy`, or torch through `array_api_compat`."""
+
+Losses = Array | tuple[Array, Mapping[str, Array]]
+"""[U], alone or with named metrics that are each [U, ...]."""
+
+REFERENCE = "reference_logprobs"
+"""The name under which stored reference log-probabilities travel in `Batch.target_values`."""
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def linear_loss(method: F) -> F:
+    """Declare that a `loss` is a weighted sum of `outputs.logprobs`, with weights that the model can't move.
+
+    The head then finds the gradient in its forward pass, and no logits are computed twice. A subclass that
+    overrides `loss` loses the declaration.
+    """
+    method.is_linear = True  # type: ignore[attr-defined]
+    return method
+
+
+@attrs.frozen(eq=False)
+class Outputs:
+    """What the model made of one micro-batch of N targets, S sequences and U units. All floats are fp32."""
+
+    _batch: Batch
+    _xp: Namespace
+    _produced: Mapping[str, Array]
+
+    @property
+    def logprobs(self) -> Array:
+        """[N] The log-probability of each target."""
+        return self._get("logprobs", 'head = "tokens"')
+
+    @property
+    def reference_logprobs(self) -> Array:
+        """[N] The same, from the model as it was before training."""
+        return self._get(REFERENCE, "needs_reference = True")
+
+    @property
+    def scores(self) -> Array:
+        """[N] What the trainer's `score_logits` gave for each target."""
+        return self._get("scores", "a `score_logits` method")
+
+    @property
+    def logits(self) -> Array:
+        """[S, classes]"""
+        return self._get("logits", 'head = "classes"')
+
+    @property
+    def lengths(self) -> Array:
+        """[S] How many targets each sequence has."""
+        return self.sum(self._xp.ones_like(self._batch.target_weights))
+
+    def __getitem__(self, name: str) -> Array:
+        """A value that the transform attached: [U, ...] for an example's, [N, ...] for a token's."""
+        values = {**self._batch.target_values, **self._batch.unit_values}
+        if name not in values:
+            raise UserError(f"The loss reads {name!r}, which no example has.{did_you_mean(name, values)}")
+        return values[name]
+
+    def sum(self, per_target: Array) -> Array:
+        """[N] -> [S] The sum over each sequence's targets."""
+        batch, xp = self._batch, self._xp
+        owned = (batch.sequence_sources[:, None] == batch.target_sequences) & (batch.target_weights > 0)
+        return xp.sum(xp.where(owned, per_target, xp.zeros_like(per_target)), axis=1)
+
+    def mean(self, per_target: Array) -> Array:
+        """[N] -> [S] The mean over each sequence's targets."""
+        return self.sum(per_target) / self.lengths
+
+    def members(self, per_sequence: Array) -> tuple[Array, ...]:
+        """[S, ...] -> one [U, ...] for each member of a group: `chosen, rejected = outputs.members(x)`."""
+        size = self._batch.group_size
+        return tuple(per_sequence[member::size] for member in range(size))
+
+    def _get(self, name: str, needs: str) -> Array:
+        if name not in self._produced:
+            raise UserError(f"The loss reads `outputs.{name}`, for which the trainer must have {needs}.")
+        return self._produced[name]
+
+
+@attrs.frozen(kw_only=True)
+class Objective:
+    """A trainer's loss, as an engine gets it."""
+
+    loss: Callable[[Outputs, Namespace], Losses]
+    score_logits: Callable[[Array, Mapping[str, Array], Namespace], Array] | None = None
+    """(logits [C, V], each frozen model's logits [C, V], xp) -> [C], for one chunk of targets."""
+    live_reference: bool = False
+    """The engine must produce `reference_logprobs`: with the adapter off, no dropout and no gradient."""
+
+    @property
+    def linear(self) -> bool:
+        """Whether d(total loss)/d(logprobs) is the same for any logprobs, and is the whole gradient."""
+        return getattr(self.loss, "is_linear", False) and self.score_logits is None
+
+    def totals(self, batch: Batch, produced: Mapping[str, Array], xp: Namespace) -> dict[str, Array]:
+        """`loss` and each metric, summed over the batch's units by their weights.
+
+        `produced` has `logprobs` and perhaps `scores` and `reference_logprobs`, or has `logits`.
+        """
+        if REFERENCE in batch.target_values:
+            produced = {**produced, REFERENCE: batch.target_values[REFERENCE]}
+        result = self.loss(Outputs(batch, xp, produced), xp)
+        losses, metrics = result if isinstance(result, tuple) else (result, {})
+        weights = batch.unit_weights
+        totals = {}
+        for name, values in {**metrics, "loss": losses}.items():
+            shape = tuple(values.shape)
+            if (shape if name == "loss" else shape[:1]) != tuple(weights.shape):
+                raise UserError(
+                    f"The trainer's `{name}` has shape {shape}, but its unit is the {batch.unit} and this batch "
+                    f"has {weights.shape[0]}. Return one value for each {batch.unit}; the core averages them."
+                )
+            spread = xp.reshape(weights, (-1,) + (1,) * (len(shape) - 1))
+            totals[name] = xp.sum(xp.astype(values, xp.float32) * spread, axis=0)
+        return totals

@@ -1,0 +1,67 @@
+"""What both backends must agree on about an update: its rate, and which tensors decay."""
+
+import math
+from collections.abc import Callable
+
+from crosstune.config.components import build_component
+from crosstune.config.schema import Options, option, options
+from crosstune.errors import UserError
+
+Decay = Callable[[float], float]
+"""A `scheduler` entry: the share of the steps after warm-up that is done -> the share of the peak rate."""
+
+
+@options
+class OptimizerOptions(Options):
+    """Optimiser"""
+
+    optim: str = option(default="adamw", help="A registered optimiser.")
+    learning_rate: float | None = option(
+        default=None, help="The peak rate. Default: 2e-5; 2e-4 with LoRA, 3e-4 from scratch.", at_least=0
+    )
+    lr_scheduler_type: object = option(default="linear", help="constant, linear, cosine or a plugin's.")
+    warmup_steps: int | float = option(
+        default=0, help="Steps over which the rate rises from 0. Below 1, a share of all steps.", at_least=0
+    )
+    weight_decay: float = option(default=0.0, help="Decoupled, and never on biases and norms.", at_least=0)
+    adam_beta1: float = option(default=0.9, help="Decay of the first moment.", at_least=0, below=1)
+    adam_beta2: float = option(default=0.999, help="Decay of the second moment.", at_least=0, below=1)
+    adam_epsilon: float = option(default=1e-8, help="Added to Adam's denominator.", above=0)
+    max_grad_norm: float = option(default=1.0, help="Clip the gradient to this norm. 0: don't.", at_least=0)
+    num_train_epochs: float = option(default=3.0, help="Passes over the data.", above=0)
+    max_steps: int | None = option(default=None, help="Steps to take, instead of epochs.", at_least=1)
+
+
+def constant(progress: float) -> float:
+    return 1.0
+
+
+def linear(progress: float) -> float:
+    return 1.0 - progress
+
+
+def cosine(progress: float) -> float:
+    return 0.5 * (1.0 + math.cos(math.pi * progress))
+
+
+def schedule(options: OptimizerOptions, total_steps: int) -> Callable[[int], float]:
+    """The rate of the update that follows `done` steps, as transformers' schedulers give it."""
+    decay: Decay = build_component("scheduler", options.lr_scheduler_type)
+    peak, warmup = options.learning_rate, options.warmup_steps
+    assert peak is not None
+    if warmup < 1:
+        warmup = math.ceil(warmup * total_steps)
+    elif warmup % 1:
+        raise UserError(f"`warmup_steps` must be a whole number, or a share below 1, not {warmup}.")
+
+    def rate(done: int) -> float:
+        if done < warmup:
+            return peak * (done / warmup)
+        return peak * decay((done - warmup) / max(1, total_steps - warmup))
+
+    return rate
+
+
+def decays(name: str, ndim: int) -> bool:
+    """Whether weight decay applies to a tensor: matrices and embeddings, but never biases and norms."""
+    return ndim > 1 and not name.endswith("bias") and "norm" not in name.lower()
