@@ -1,0 +1,113 @@
+"""Renders chats and finds their replies, at one rendering a row for the common kind of chat.
+
+Most templates put the same text around the messages of any chat with the same roles. That frame is worked
+out once, on stand-in messages. A row uses it only if filling it in gives exactly the row's own rendering.
+"""
+
+import logging
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+import attrs
+
+from crosstune.encoding.replies import Reply, find_replies
+from crosstune.encoding.template import ChatTemplate
+from crosstune.encoding.turns import find_turn_markers
+from crosstune.errors import UserError
+from crosstune.examples import Chat
+
+logger = logging.getLogger(__name__)
+
+_SLOT = re.compile(r"31905(\d{6})84627")
+_TESTED_TEXT = re.compile(r"""['"]([^'"\n]+)['"]\s+(?:not\s+)?in\s|(?:starts|ends)with\(\s*['"]([^'"\n]+)""")
+
+
+@attrs.frozen
+class Frame:
+    """A rendered chat with its contents taken out: `around[0]`, a content, `around[1]`, and so on."""
+
+    around: list[str]
+    order: list[int]
+    """The message that fills each slot."""
+    replies: list[tuple[int, int, int, str]]
+    """For each reply: its slot, the characters it takes before and after it, and `Reply.unmatched`."""
+    notes: set[str]
+
+
+class ChatReader:
+    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+        self.template = ChatTemplate(tokenizer, kwargs)
+        self.markers = find_turn_markers(self.template)
+        # A template that looks for text such as "/no_think" may change only its generation prompt on finding
+        # it, which filling in a frame wouldn't reveal.
+        self._switches = {one or other for one, other in _TESTED_TEXT.findall(self.template.source())}
+        self._frame = lru_cache(maxsize=512)(self._build_frame)
+        if self.markers.missing_prompt:
+            logger.warning(
+                "The chat template ignores `add_generation_prompt`. Replies are learned from after %r, so end"
+                " prompts with that when serving the model.",
+                self.markers.missing_prompt,
+            )
+
+    def replies(self, chat: Chat, text: str, wanted: tuple[int, ...]) -> tuple[list[Reply], set[str]]:
+        """The spans of the messages `wanted` in `text`, the chat's rendering, and phrases for the report."""
+        if frame := self._frame_of(chat, wanted):
+            contents = [chat.messages[index]["content"] for index in frame.order]
+            replies = self._fill(frame, contents, text) or self._fill(
+                frame, list(map(str.strip, contents)), text
+            )
+            if replies:
+                return replies, frame.notes
+        return find_replies(self.template, self.markers, chat, text, wanted)
+
+    def _frame_of(self, chat: Chat, wanted: tuple[int, ...]) -> Frame | None:
+        if chat.tools or not all(isinstance(v, str | int | float) for v in chat.template_kwargs.values()):
+            return None
+        for message in chat.messages:
+            content = message["content"]
+            if len(message) > 2 + ("weight" in message) or not content.strip():
+                return None
+            if self._switches and any(switch in content for switch in self._switches):
+                return None
+        roles = tuple([message["role"] for message in chat.messages])
+        return self._frame(roles, wanted, tuple(chat.template_kwargs.items()))
+
+    def _build_frame(
+        self, roles: tuple[str, ...], wanted: tuple[int, ...], kwargs: tuple[tuple[str, Any], ...]
+    ) -> Frame | None:
+        slots = [f"31905{index:06d}84627" for index in range(len(roles))]
+        messages = [{"role": role, "content": slot} for role, slot in zip(roles, slots, strict=True)]
+        chat = Chat(messages, None, dict(kwargs))
+        try:
+            text = self.template.render(chat)
+            replies, notes = find_replies(self.template, self.markers, chat, text, wanted)
+        except UserError:
+            return None
+        pieces = _SLOT.split(text)
+        order = [int(number) for number in pieces[1::2]]
+        if sorted(order) != list(range(len(roles))):
+            return None
+        placed = []
+        for index, reply in zip(wanted, replies, strict=True):
+            at = text.index(slots[index])
+            before, after = at - reply.start, reply.end - at - len(slots[index])
+            placed.append((order.index(index), before, after, reply.unmatched))
+        return Frame(pieces[::2], order, placed, notes)
+
+    def _fill(self, frame: Frame, contents: list[str], text: str) -> list[Reply]:
+        """The replies, or none if the frame doesn't give `text`."""
+        pieces = [""] * (2 * len(contents) + 1)
+        pieces[::2], pieces[1::2] = frame.around, contents
+        if "".join(pieces) != text:
+            return []
+        ends = list(accumulate(map(len, pieces)))
+        replies = []
+        for slot, before, after, unmatched in frame.replies:
+            start, end = ends[2 * slot] - before, ends[2 * slot + 1] + after
+            if unmatched:  # The reply itself may go on as the prompt does, with an opening think tag.
+                start += self.template.shared_length(unmatched, text[start:end])
+            replies.append(Reply(start, end))
+        return replies

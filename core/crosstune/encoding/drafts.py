@@ -1,0 +1,130 @@
+"""The text to tokenise for a content, and the characters of it that are to be learned."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+import attrs
+
+from crosstune.encoding import report
+from crosstune.encoding.cells import read_text
+from crosstune.encoding.chats import ChatReader
+from crosstune.encoding.messages import read_messages, read_tools
+from crosstune.encoding.options import EncodingOptions
+from crosstune.encoding.replies import UnclearSpanError
+from crosstune.encoding.template import ChatTemplate
+from crosstune.encoding.turns import find_turn_markers
+from crosstune.errors import RowError, UserError
+from crosstune.examples import Chat, Completion, Text
+
+Span = tuple[int, int]
+Notes = dict[str, list[str]]
+"""Phrases to count once for a row, each with the characters or tokens at fault, if there are any."""
+
+
+@attrs.frozen
+class Draft:
+    text: str
+    learn_from: int | None = None
+    """Every token from this character on is a target, and so is an EOS that is added."""
+    replies: list[Span] = attrs.field(factory=list)
+    """The replies that are targets."""
+    muted: list[Span] = attrs.field(factory=list)
+    """The replies that are not, whatever `learn_from` says."""
+    is_chat: bool = False
+    """A template wrote it, special tokens included."""
+
+
+class Drafter:
+    def __init__(self, tokenizer: Any, options: EncodingOptions) -> None:
+        self._tokenizer = tokenizer
+        self._options = options
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        spellings = sorted(filter(str.strip, special), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or tokenizer.sep_token or ""
+
+    def draft(self, content: Text | Completion | Chat, notes: Notes) -> Draft:
+        if isinstance(content, Chat):
+            draft = self._chat(content, notes)
+        elif isinstance(content, Completion):
+            prompt = read_text(content.prompt, "The prompt")
+            completion = read_text(content.completion, "The completion")
+            if not completion.strip():
+                notes[report.EMPTY_REPLY] = []
+            draft = Draft(prompt + completion, len(prompt) if self._options.completion_only_loss else 0)
+        else:
+            draft = Draft(read_text(content.text, "The text"), 0)
+            if self._role_marker and self._role_marker in draft.text:
+                notes[report.ROLE_MARKERS] = [self._role_marker]
+        if not draft.is_chat:
+            self.note_special_tokens(
+                draft.text.removeprefix(self._bos).rstrip().removesuffix(self._eos), notes
+            )
+        check_unicode(draft.text)
+        return draft
+
+    def note_special_tokens(self, text: str, notes: Notes) -> None:
+        if found := self._special.search(text):
+            notes[report.SPECIAL_TEXT] = [found[0]]
+
+    @cached_property
+    def _reader(self) -> ChatReader:
+        return ChatReader(self._tokenizer, self._options.chat_template_kwargs)
+
+    @cached_property
+    def _role_marker(self) -> str:
+        try:
+            template = ChatTemplate(self._tokenizer, self._options.chat_template_kwargs)
+            return find_turn_markers(template).header.strip()
+        except UserError:
+            return ""  # Plain text needs no working template.
+
+    def _chat(self, given: Chat, notes: Notes) -> Draft:
+        messages = read_messages(given.messages)
+        if not messages:
+            raise RowError("The conversation has no messages.")
+        chat = Chat(messages, read_tools(given.tools), given.template_kwargs)
+        first = given.prompt_messages if self._options.completion_only_loss else 0
+        everything = not self._options.assistant_only_loss
+        wanted, learned = [], []
+        for index, message in enumerate(messages):
+            content = message["content"]
+            self.note_special_tokens(content if len(message) == 2 else str(message), notes)
+            if message["role"] == "assistant" and index >= first and (message.get("weight", 1) or everything):
+                wanted.append(index)
+                learned.append(bool(message.get("weight", 1)))
+                if learned[-1] and not content.strip() and "tool_calls" not in message:
+                    notes[report.EMPTY_REPLY] = []
+        if chat.tools:
+            self.note_special_tokens(str(chat.tools), notes)
+
+        text = self._reader.template.render(chat)
+        try:
+            replies, found = self._reader.replies(chat, text, tuple(wanted))
+        except UnclearSpanError:
+            if not everything or first or not all(learned):
+                raise
+            return Draft(text, 0, is_chat=True)
+        for phrase in sorted(found):
+            notes[phrase] = []
+        spans = [(reply.start, reply.end) for reply in replies]
+        if not everything:
+            return Draft(text, None, spans, is_chat=True)
+        return Draft(
+            text,
+            0 if not first else spans[0][0] if spans else None,
+            [span for span, learn in zip(spans, learned, strict=True) if learn],
+            [span for span, learn in zip(spans, learned, strict=True) if not learn],
+            is_chat=True,
+        )
+
+
+def check_unicode(text: str) -> None:
+    """JSON can spell half of a surrogate pair, on which a tokenizer fails without naming the row."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RowError(
+            f"The text holds {text[error.start]!r}, half of a character that was cut in two."
+        ) from None

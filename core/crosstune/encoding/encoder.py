@@ -1,0 +1,267 @@
+"""Rows in, samples out: each row is described by a transform, then all are tokenised in one batch."""
+
+import json
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from crosstune.encoding import lengths
+from crosstune.encoding import report as counted
+from crosstune.encoding.cells import brief, read_text
+from crosstune.encoding.coverage import Coverage
+from crosstune.encoding.drafts import Draft, Drafter, Notes, check_unicode
+from crosstune.encoding.formatting import FormattingFunc, formatted
+from crosstune.encoding.options import EncodingOptions
+from crosstune.encoding.relabel import DataCollator, check_collator, relabel
+from crosstune.encoding.report import Report, remember
+from crosstune.encoding.sequences import Labeller, Whole, check_tokens, encode_documents
+from crosstune.encoding.tokenised import Tokenised, reset_backend, tokenise
+from crosstune.errors import RowError, UserError
+from crosstune.examples import Chat, Completion, Content, Document, Example, Row, Text, Tokens
+from crosstune.samples import Sample, SourceRow, TokenSequence
+
+
+@attrs.frozen
+class _Pending:
+    """A row on its way to becoming a sample."""
+
+    row: SourceRow
+    parts: list[Draft | Document | Whole]
+    values: dict[str, NDArray[Any]]
+    plain_text: bool
+    notes: Notes
+
+
+class Encoder:
+    """Makes samples of rows, and counts in a `Report` all that it cuts, drops or doubts.
+
+    `transform` describes a row, or returns None to leave it out. `long_text` is for plain text over
+    `max_length`: "cut" follows `overlong`, "split" makes several samples, and "keep" leaves it whole for a
+    packer that splits. `vocab_size` bounds pretokenised ids.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        options: EncodingOptions,
+        transform: Callable[[Row], Example | None],
+        *,
+        max_length: int,
+        long_text: Literal["cut", "split", "keep"] = "cut",
+        formatting_func: FormattingFunc | None = None,
+        data_collator: DataCollator | None = None,
+        vocab_size: int | None = None,
+    ) -> None:
+        if data_collator is not None:
+            check_collator(data_collator)
+        self.tokenizer = tokenizer
+        self.options = options
+        self.transform = transform
+        self.max_length = max_length
+        self.long_text = long_text
+        self.formatting_func = formatting_func
+        self.data_collator = data_collator
+        self.vocab_size = vocab_size or len(tokenizer)
+        self._drafter = Drafter(tokenizer, options)
+        self._labeller = Labeller(tokenizer, options)
+        self._coverage = Coverage(tokenizer)
+
+    def encode(
+        self, rows: list[SourceRow], report: Report, *, source: int = 0, skip_bad_rows: bool = False
+    ) -> list[Sample]:
+        """The samples of `rows`, in order. A row gives one, none, or when split, several."""
+        report.max_length, report.overlong = self.max_length, self.options.overlong
+        report.rows += len(rows)
+        pending = []
+        for row in rows:
+            try:
+                if described := self._describe(row, report):
+                    pending.append(described)
+            except UserError as error:
+                if not (skip_bad_rows and isinstance(error, RowError)):
+                    kind = RowError if isinstance(error, RowError) else UserError
+                    raise kind(f"{row.place}: {error}") from error
+                report.count(counted.BAD_ROWS, row.place)
+
+        samples = []
+        for each, wholes in zip(pending, self._tokenise(pending, report), strict=True):
+            for phrase, examples in each.notes.items():
+                report.count(phrase, each.row.place, examples=examples)
+            for sequences in self._fit(each, wholes, report):
+                sample = Sample(sequences, each.values, each.row.index, source, each.plain_text)
+                report.samples += 1
+                report.tokens += sample.token_count
+                report.targets += sample.target_count
+                samples.append(sample)
+        return samples
+
+    def fingerprint_parts(self) -> list[Any]:
+        """All that decides the output: JSON values, and callables for the cache to fingerprint."""
+        settings = {field.name: getattr(self.options, field.name) for field in attrs.fields(EncodingOptions)}
+        code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+        return [
+            [xxhash.xxh3_128_hexdigest(code), version("transformers"), version("tokenizers")],
+            _tokenizer_digest(self.tokenizer),
+            json.dumps(settings, default=str),
+            [self.max_length, self.long_text, self.vocab_size],
+            self.transform,
+            self.formatting_func,
+            self.data_collator,
+        ]
+
+    def _describe(self, row: SourceRow, report: Report) -> _Pending | None:
+        viewed = formatted(row, self.formatting_func, self.options.dataset_text_field)
+        example = self.transform(viewed)
+        if self.formatting_func is None:  # There is no telling which columns a user's function needs.
+            remember(report.columns, map(str, row.data))
+            remember(report.columns_read, [str(key) for key in row.data if key in viewed.read])
+        if example is None:
+            report.count(counted.LEFT_OUT, row.place)
+            return None
+        if not isinstance(example, Example) or not example.contents:
+            raise UserError(
+                f"The trainer's transform must return an `Example` or None, not {brief(example)}."
+            )
+        if viewed.format:
+            remember(report.formats, [viewed.format])
+        values = {name: np.asarray(value) for name, value in example.values.items()}
+        for name, value in values.items():
+            if value.dtype.kind not in "biuf":
+                raise RowError(f"`{name}` must be a number or numbers, not {brief(example.values[name])}.")
+        notes: Notes = {}
+        parts = [self._part(content, notes) for content in example.contents]
+        plain_text = len(parts) == 1 and isinstance(example.contents[0], Text)
+        return _Pending(row, parts, values, plain_text, notes)
+
+    def _part(self, content: Content, notes: Notes) -> Draft | Document | Whole:
+        if isinstance(content, Chat | Completion | Text):
+            return self._drafter.draft(content, notes)
+        if isinstance(content, Tokens):
+            return check_tokens(content, self.vocab_size, notes)
+        if not isinstance(content, Document):
+            raise UserError(
+                f"An `Example` holds Text, Completion, Chat, Tokens or Document, not {brief(content)}."
+            )
+        pair = None if content.pair is None else read_text(content.pair, "The second text")
+        document = Document(read_text(content.text, "The text"), pair)
+        check_unicode(_text_of(document))
+        self._drafter.note_special_tokens(_text_of(document), notes)
+        return document
+
+    def _tokenise(self, pending: list[_Pending], report: Report) -> Iterator[list[Whole]]:
+        parts = [part for each in pending for part in each.parts]
+        texts = [part.text for part in parts if isinstance(part, Draft)]
+        documents = [part for part in parts if isinstance(part, Document)]
+        self._coverage.meet([*texts, *map(_text_of, documents)])
+        tokenised = iter(tokenise(self.tokenizer, texts))
+        special = self.options.add_special_tokens
+        encoded = iter(encode_documents(self.tokenizer, documents, add_special_tokens=special))
+        for each in pending:
+            wholes = []
+            for part in each.parts:
+                if isinstance(part, Draft):
+                    tokens = next(tokenised)
+                    whole = self._labeller.label(part, tokens)
+                    self._note_lost_characters(part.text, tokens.ids, tokens, each, report)
+                elif isinstance(part, Document):
+                    whole = next(encoded)
+                    self._note_lost_characters(
+                        _text_of(part), whole.sequence.input_ids.tolist(), None, each, report
+                    )
+                else:
+                    whole = part
+                if self.data_collator is not None and whole.document is None and len(whole.sequence):
+                    whole = attrs.evolve(
+                        whole, sequence=relabel(whole.sequence, self.data_collator, each.notes)
+                    )
+                wholes.append(whole)
+            yield wholes
+
+    def _note_lost_characters(
+        self, text: str, ids: list[int], tokens: Tokenised | None, each: _Pending, report: Report
+    ) -> None:
+        if unknown := self._coverage.count_unknown(text, ids):
+            report.count(counted.UNKNOWN_TOKENS, each.row.place, unknown)
+            each.notes[counted.UNKNOWN_ROWS] = [w[:20] for w in self._coverage.unknown_words(text, tokens)]
+        if deleted := [character for character in self._coverage.deleted if character in text]:
+            each.notes[counted.DELETED] = sorted(deleted)
+
+    def _fit(self, each: _Pending, wholes: list[Whole], report: Report) -> list[tuple[TokenSequence, ...]]:
+        """The sequences of each sample that a row gives under `max_length`."""
+        place, sequences = each.row.place, tuple([whole.sequence for whole in wholes])
+        blank = each.plain_text and isinstance(each.parts[0], Draft) and not each.parts[0].text.strip()
+        if blank or not all(map(len, sequences)):
+            report.count(counted.EMPTY, place)
+            return []
+        if not _all_have_targets(wholes, sequences):
+            report.count(counted.NO_TARGET, place)
+            return []
+        longest = max(map(len, sequences))
+        if each.plain_text and self.long_text != "cut":
+            if longest <= self.max_length or self.long_text == "keep":
+                return [sequences]
+            report.count(counted.SPLIT, place)
+            return [(part,) for part in lengths.split(sequences[0], self.max_length) if part.target_count]
+        report.longest = max(report.longest, longest)
+        if longest <= self.max_length:
+            return [sequences]
+
+        if self.options.overlong == "error":
+            raise UserError(
+                f"{place}: The row has {longest:,} tokens, over `max_length: {self.max_length}`. Raise that,"
+                " or set `overlong` to truncate or drop."
+            )
+        kept: tuple[TokenSequence, ...] = ()
+        if self.options.overlong == "drop":
+            report.count(counted.DROPPED_LONG, place)
+        elif _all_have_targets(wholes, cut := self._truncate(wholes)):
+            kept = cut
+            report.count(counted.TRUNCATED, place)
+            report.count(counted.TOKENS_CUT, place, sum(map(len, sequences)) - sum(map(len, kept)))
+        else:
+            report.count(counted.DROPPED_PROMPT, place)
+        report.targets_lost += sum(s.target_count for s in sequences) - sum(s.target_count for s in kept)
+        return [kept] if kept else []
+
+    def _truncate(self, wholes: list[Whole]) -> tuple[TokenSequence, ...]:
+        side, special = self.options.truncation_side, self.options.add_special_tokens
+        documents = [whole.document for whole in wholes if whole.document]
+        others = [whole for whole in wholes if not whole.document]
+        shortened = iter(
+            encode_documents(
+                self.tokenizer, documents, add_special_tokens=special, max_length=self.max_length, side=side
+            )
+        )
+        cut = iter(lengths.truncate(others, self.max_length, side) if others else [])
+        return tuple(next(shortened).sequence if whole.document else next(cut) for whole in wholes)
+
+
+def _all_have_targets(wholes: list[Whole], sequences: tuple[TokenSequence, ...]) -> bool:
+    """Documents have none by nature."""
+    return all(whole.document or each.target_count for whole, each in zip(wholes, sequences, strict=True))
+
+
+def _text_of(document: Document) -> str:
+    return f"{document.text} {document.pair}" if document.pair else document.text
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    reset_backend(tokenizer)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = (
+        backend.to_str() if backend else repr([sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs])
+    )
+    settings = [
+        type(tokenizer).__name__,
+        tokenizer.special_tokens_map,
+        tokenizer.chat_template,
+        tokenizer.model_input_names,
+        tokenizer.split_special_tokens,
+    ]
+    return xxhash.xxh3_128_hexdigest((rules + json.dumps(settings, default=str)).encode())

@@ -1,0 +1,131 @@
+"""Turns drafts, documents and ready-made ids into token sequences, at their full length."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import attrs
+import numpy as np
+
+from crosstune.encoding import report
+from crosstune.encoding.cells import read_integers
+from crosstune.encoding.drafts import Draft, Notes
+from crosstune.encoding.options import EncodingOptions
+from crosstune.encoding.tokenised import Affixes, Tokenised, find_affixes, reset_backend
+from crosstune.errors import RowError, UserError
+from crosstune.examples import Document, Tokens
+from crosstune.samples import IGNORE, TokenSequence
+
+
+@attrs.frozen
+class Whole:
+    """A sequence before `max_length` applies."""
+
+    sequence: TokenSequence
+    reply_ends: Sequence[int] = ()
+    """The lengths at which it can be cut without cutting a reply."""
+    document: Document | None = None
+    """What to tokenise again if it is too long, since only the tokenizer knows how to shorten a pair."""
+
+
+class Labeller:
+    """Adds the special tokens to a tokenised draft, and marks its targets."""
+
+    def __init__(self, tokenizer: Any, options: EncodingOptions) -> None:
+        self._affixes = find_affixes(tokenizer) if options.add_special_tokens else Affixes([], [])
+        self._append_eos = options.append_eos
+        self._eos_text = tokenizer.eos_token or tokenizer.sep_token
+        self._eos = tokenizer.convert_tokens_to_ids(self._eos_text) if self._eos_text else None
+
+    def label(self, draft: Draft, tokens: Tokenised) -> Whole:
+        opening = [] if draft.is_chat else self._affixes.opened(tokens.ids)
+        closing = [] if draft.is_chat else self._closing(draft.text)
+        ids = np.array(opening + tokens.ids + closing, np.int32)
+        labels = np.full(len(ids), IGNORE, np.int32)
+        if draft.learn_from is not None:
+            first = len(opening) + (tokens.first_token(draft.learn_from) if draft.learn_from else 0)
+            labels[first:] = ids[first:]
+        reply_ends = []
+        for start, end in draft.replies:
+            first, stop = tokens.first_token(start), tokens.stop_token(end)
+            labels[first:stop] = ids[first:stop]
+            reply_ends.append(stop)
+        for start, end in draft.muted:
+            labels[tokens.first_token(start) : tokens.stop_token(end)] = IGNORE
+        labels[:1] = IGNORE
+        return Whole(TokenSequence(ids, labels), reply_ends)
+
+    def _closing(self, text: str) -> list[int]:
+        if self._eos_text and text.rstrip().endswith(self._eos_text):
+            return []
+        if not self._append_eos:
+            return self._affixes.closing
+        if self._eos is None:
+            raise UserError(
+                "The tokenizer has no EOS token to end a text with. Add one, as in"
+                ' `special_tokens: {eos_token: "</s>"}`, or set `append_eos: false`.'
+            )
+        return [self._eos]
+
+
+def encode_documents(
+    tokenizer: Any,
+    documents: Sequence[Document],
+    *,
+    add_special_tokens: bool,
+    max_length: int | None = None,
+    side: Literal["left", "right"] = "right",
+) -> list[Whole]:
+    """Each document exactly as `tokenizer(text, pair, truncation=..., max_length=...)` gives it."""
+    wholes: dict[int, Whole] = {}
+    own_side, tokenizer.truncation_side = tokenizer.truncation_side, side
+    try:
+        for paired in (False, True):
+            chosen = {at: each for at, each in enumerate(documents) if bool(each.pair) == paired}
+            if not chosen:
+                continue
+            encoded = tokenizer(
+                [each.text for each in chosen.values()],
+                [each.pair for each in chosen.values()] if paired else None,
+                add_special_tokens=add_special_tokens,
+                truncation=max_length is not None,
+                max_length=max_length,
+                return_attention_mask=False,
+                verbose=False,
+            )
+            types = encoded.get("token_type_ids")
+            for number, (at, document) in enumerate(chosen.items()):
+                ids = np.array(encoded["input_ids"][number], np.int32)
+                type_ids = None if types is None else np.array(types[number], np.int32)
+                wholes[at] = Whole(TokenSequence(ids, np.full_like(ids, IGNORE), type_ids), (), document)
+    finally:
+        tokenizer.truncation_side = own_side
+        reset_backend(tokenizer)
+    return [wholes[at] for at in range(len(documents))]
+
+
+def check_tokens(tokens: Tokens, vocab_size: int, notes: Notes) -> Whole:
+    """Pretokenised ids as they are, once they are known to be sound."""
+    ids = read_integers(tokens.input_ids, "`input_ids`")
+    labels = ids if tokens.labels is None else read_integers(tokens.labels, "`labels`")
+    values = {name: np.asarray(value) for name, value in tokens.token_values.items()}
+    for name, array in {"labels": labels, **values}.items():
+        if array.shape[:1] != ids.shape:
+            raise RowError(f"`{name}` has shape {array.shape}, but there are {len(ids)} `input_ids`.")
+    targets = labels != IGNORE
+    for name, array in {"input_ids": ids, "labels": labels[targets]}.items():
+        if len(outside := array[(array < 0) | (array >= vocab_size)]):
+            raise RowError(
+                f"`{name}` holds {outside[0]}, outside the vocabulary of {vocab_size:,} tokens. Was it made"
+                f" with another tokenizer? Only a label may be {IGNORE}."
+            )
+    if np.any(targets & (labels != ids)):
+        compared = targets[:-1]
+        if compared.sum() > 1 and np.array_equal(labels[:-1][compared], ids[1:][compared]):
+            raise RowError(
+                "`labels` are already shifted: each is the next input id. crosstune shifts them itself, so"
+                f" give `labels[i]` as `input_ids[i]` or {IGNORE}."
+            )
+        notes[report.OTHER_LABELS] = []
+    labels = labels.astype(np.int32)
+    labels[:1] = IGNORE
+    return Whole(TokenSequence(ids.astype(np.int32), labels, None, values))

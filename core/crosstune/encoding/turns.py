@@ -1,0 +1,71 @@
+"""Learns how a template opens and closes the assistant's turn, by rendering a few made-up chats."""
+
+import attrs
+
+from crosstune.encoding.template import ANSWERED, ASKED, CALL, REPLY, RESULT, USER, ChatTemplate
+from crosstune.errors import RowError
+from crosstune.examples import Chat, Message
+
+
+@attrs.frozen
+class TurnMarkers:
+    reply_ends: tuple[str, ...]
+    """What ends a reply. Some templates end the last one differently from the others."""
+    call_ends: tuple[str, ...]
+    """What ends a turn that calls tools."""
+    stops: tuple[str, ...]
+    """Those of the two on which generation must stop."""
+    header: str
+    """What announces the assistant: the generation prompt, as far as every reply has it."""
+    missing_prompt: str
+    """The assistant's header, if the template ignores `add_generation_prompt` and so never offers it."""
+
+
+def find_turn_markers(template: ChatTemplate) -> TurnMarkers:
+    def after(text: str, *messages: Message, prompt: bool = False) -> str:
+        """What the template writes between `text` and the next stand-in, or the end."""
+        try:
+            rendered = template.render(Chat(list(messages)), prompt=prompt)
+        except RowError:
+            return ""  # Rows of this shape will fail by themselves, with their own place in the message.
+        return rendered.partition(text)[2].partition(ASKED)[0].partition(ANSWERED)[0]
+
+    bare, prompted = after(ASKED, USER), after(ASKED, USER, prompt=True)
+    answered = after(ASKED, USER, REPLY, USER, REPLY)
+    shared = answered[: template.shared_length(prompted, answered)]
+    header = shared[template.shared_length(bare, shared) :]
+    missing = answered[len(shared) :] if bare == prompted == shared else ""
+    missing = missing if missing.strip() else ""
+
+    last, middle = after(ANSWERED, USER, REPLY), after(ANSWERED, USER, REPLY, USER, REPLY)
+    if last == after(ANSWERED, USER, REPLY, prompt=True) and not missing:
+        # Such a template may write the next header unasked, so only its first marker ends the turn.
+        last = last[: found.end()] if (found := template.marker.search(last)) else last
+    reply_ends = _ends(template, last, middle)
+
+    last_call, middle_call = after(ANSWERED, USER, CALL), after(ANSWERED, USER, CALL, RESULT, REPLY)
+    if any(end in last_call for end in reply_ends):
+        call_ends = reply_ends
+    elif not last.strip():  # The next role's marker ends a turn.
+        call_ends = _ends(template, "", middle_call[template.shared_length(last_call, middle_call) :])
+    else:
+        call_ends = tuple(template.marker.findall(last_call)[-1:])
+
+    # A marker that also separates the reasoning from the answer can't stop generation.
+    inside = after(ASKED, {**USER, "content": "?"}, {**REPLY, "reasoning_content": ASKED, "thinking": ASKED})
+    ends = tuple(dict.fromkeys(call_ends + reply_ends))
+    stops = tuple(end for end in ends if end not in inside)
+    return TurnMarkers(reply_ends, ends, stops, header or missing or shared, missing)
+
+
+def _ends(template: ChatTemplate, last: str, middle: str) -> tuple[str, ...]:
+    """The end-of-turn markers, given what follows a reply at the end of a chat and in its middle."""
+    shared = last[: template.shared_length(last, middle)]
+    if template.eos and template.eos in shared:
+        return (template.eos,)
+    if markers := template.marker.findall(shared):
+        return (markers[-1],)
+    if shared.strip():
+        return (shared.strip(),)
+    firsts = (template.marker.match(text.lstrip()) for text in (last, middle))
+    return tuple(dict.fromkeys(found[0] for found in firsts if found))
