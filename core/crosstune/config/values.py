@@ -11,6 +11,7 @@ import cattrs
 
 from crosstune.errors import UserError, did_you_mean
 
+_REFUSALS = (ValueError, TypeError, KeyError, cattrs.ForbiddenExtraKeysError)
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 
 
@@ -20,7 +21,7 @@ def convert(key: str, value: Any, kind: Any) -> Any:
         return _converter.structure(value, kind)
     except UserError:
         raise
-    except (ValueError, TypeError, KeyError, cattrs.ForbiddenExtraKeysError) as error:
+    except _REFUSALS as error:
         choices = [str(c) for member in members(kind) if _is_literal(member) for c in get_args(member)]
         hint = did_you_mean(str(value), choices)
         raise UserError(f"`{key}` must be {describe(kind)}, not {value!r}.{hint}") from error
@@ -82,6 +83,12 @@ def _to_str(value: Any, _: type) -> str:
     return str(value)
 
 
+def _to_choice(value: Any, kind: Any) -> Any:
+    if value not in get_args(kind):
+        raise ValueError(value)
+    return value
+
+
 def _to_list(value: Any, kind: Any) -> Any:
     if value is None:
         raise TypeError(value)
@@ -107,7 +114,7 @@ def _to_member(value: Any, kind: Any) -> Any:
         try:
             if member is not NoneType:
                 return _converter.structure(value, member)
-        except (ValueError, TypeError, KeyError):
+        except _REFUSALS:
             continue
     raise TypeError(value)
 
@@ -126,6 +133,7 @@ _converter.register_structure_hook(bool, _to_bool)
 _converter.register_structure_hook(int, _to_int)
 _converter.register_structure_hook(float, _to_float)
 _converter.register_structure_hook(str, _to_str)
+_converter.register_structure_hook_func(_is_literal, _to_choice)
 _converter.register_structure_hook_func(_is_list, _to_list)
 _converter.register_structure_hook_func(_is_mapping, _to_mapping)
 _converter.register_structure_hook_func(_is_union, _to_member)
