@@ -4,8 +4,28 @@ from crosstune.hooks import hookimpl
 from crosstune.registry import Registry
 
 ENTRIES = {
+    "collator": {
+        "completion_only": "crosstune.data_collators:DataCollatorForCompletionOnlyLM",
+        "flattening": "crosstune.data_collators:DataCollatorWithFlattening",
+        "language_modeling": "crosstune.data_collators:DataCollatorForLanguageModeling",
+    },
     "trainer": {
         "sft": "crosstune.trainers.sft:SFTTrainer",
+    },
+    "source": {
+        **dict.fromkeys(["json", "jsonl", "ndjson"], "crosstune.sources.readers.json:read_json"),
+        **dict.fromkeys(["csv", "tsv"], "crosstune.sources.readers.table:read_table"),
+        **dict.fromkeys(["txt", "text", "md"], "crosstune.sources.readers.text:read_text"),
+        **dict.fromkeys(["arrow", "feather"], "crosstune.sources.readers.arrow:read_arrow"),
+        "parquet": "crosstune.sources.readers.arrow:read_parquet",
+    },
+    "transform": {"filter": "crosstune.sources.filter:Filter"},
+    "packer": {
+        "bfd": "crosstune.feeds.packers:bfd",
+        "bfd_split": "crosstune.feeds.packers:BfdSplit",
+        "first_fit": "crosstune.feeds.packers:first_fit",
+        "greedy": "crosstune.feeds.packers:greedy",
+        "wrapped": "crosstune.feeds.packers:Wrapped",
     },
 }
 

@@ -1,0 +1,203 @@
+"""A feed that tokenises as it goes.
+
+An epoch is cut into windows of a fixed number of rows. Each is shuffled and packed by itself, from the seed,
+the epoch and its own number, so a resumed run reads past the earlier rows and tokenises from its window on.
+"""
+
+import heapq
+import itertools
+import json
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import xxhash
+
+from crosstune.encoding.encoder import Encoder
+from crosstune.encoding.report import Report
+from crosstune.errors import UserError
+from crosstune.feeds.batching import Batching, count_cuts, cuts, piece
+from crosstune.feeds.feed import generator
+from crosstune.feeds.tokenise import tokenised
+from crosstune.samples import Sample, SourceRow, Step
+from crosstune.sources.source import Source
+
+logger = logging.getLogger(__name__)
+
+WINDOW_ROWS = 1024
+_ROWS_THAT_IDENTIFY = 32
+_ROWS_TO_JUDGE_BY = 100
+
+
+class _Drawn(NamedTuple):
+    source: int
+    repeated: bool
+    """A weight above 1 has brought this row round again."""
+    row: SourceRow
+
+
+class _Packed(NamedTuple):
+    """One of the rows that `batch_size` counts, and the position that leads to it."""
+
+    samples: list[Sample]
+    position: dict[str, Any]
+
+
+class StreamFeed:
+    steps_per_epoch: int | None = None
+    sample_count: int | None = None
+    token_count: int | None = None
+    packing_fill: float | None = None
+
+    def __init__(self, sources: Sequence[Source], encoder: Encoder, batching: Batching) -> None:
+        self._sources, self._encoder, self._batching = sources, encoder, batching
+        self._started: Iterator[Step] | None = None
+        self.reports = self._new_reports()
+        self.fingerprint = xxhash.xxh3_128_hexdigest(json.dumps([_identity(s) for s in sources]).encode())
+
+    def start(self) -> None:
+        """Make the first step now, so that faults in the data show, and are reported, before training."""
+        steps = self._steps({})
+        self._started = itertools.chain([next(steps)], steps)
+
+    def steps(self, position: Mapping[str, Any] | None = None) -> Iterator[Step]:
+        started, self._started = self._started, None
+        return started if started and not position else self._steps(position or {})
+
+    def samples(self) -> Iterator[Sample]:
+        self.reports = self._new_reports()
+        index = itertools.count()
+        for number, report in enumerate(self.reports):
+            rows = (drawn.row for drawn in itertools.takewhile(_is_new, self._weighted(number, report)))
+            for samples in self._tokenised(rows, number, report):
+                yield from (attrs.evolve(sample, index=next(index)) for sample in samples)
+
+    def _new_reports(self) -> list[Report]:
+        return [Report(source.name) for source in self._sources]
+
+    def _tokenised(self, rows: Iterable[SourceRow], source: int, report: Report) -> Iterator[list[Sample]]:
+        skip = self._sources[source].skip_bad_rows
+        return tokenised(rows, self._encoder, report, source=source, skip_bad_rows=skip)
+
+    def _steps(self, position: Mapping[str, Any]) -> Iterator[Step]:
+        reports = self.reports = self._new_reports()
+        judge = not position
+        for epoch in itertools.count(position.get("epoch", 0)):
+            packed = self._epoch(epoch, position, reports, judge)
+            if (ahead := next(packed, None)) is None:
+                raise UserError(
+                    f"The stream has no samples for epoch {epoch + 1}. Each pass over a source must give its "
+                    "rows again, and a transform must keep no state from the last."
+                )
+            while ahead:
+                rows = [ahead, *itertools.islice(packed, self._batching.batch_size - 1)]
+                ahead = next(packed, None)
+                after = ahead.position if ahead else {"epoch": epoch + 1}
+                yield Step([sample for row in rows for sample in row.samples], epoch, not ahead, after)
+            # Later epochs would count the same rows again.
+            position, reports, judge = {}, self._new_reports(), False
+
+    def _epoch(
+        self, epoch: int, position: Mapping[str, Any], reports: list[Report], judge: bool
+    ) -> Iterator[_Packed]:
+        first, skip, expected = position.get("window", 0), position.get("offset", 0), position.get("digest")
+        drawn = itertools.islice(self._mixed(reports), first * WINDOW_ROWS, None)
+        unjudged = dict.fromkeys(range(len(reports)), 0) if judge else {}
+        for window in itertools.count(first):
+            rows = list(itertools.islice(drawn, WINDOW_ROWS))
+            samples = self._samples(rows, reports)
+            _judge(unjudged, rows, reports)
+            digest = _digest(samples)
+            if window == first and expected not in (None, digest):
+                raise UserError(
+                    f"The stream has changed since the checkpoint: its rows from {first * WINDOW_ROWS:,} on "
+                    "give other tokens. Restore the data, or start a new run."
+                )
+            packed = self._packed(samples, generator(self._batching.seed, "window", epoch, window), reports)
+            for offset in range(skip, len(packed)):
+                yield _Packed(
+                    packed[offset], {"epoch": epoch, "window": window, "offset": offset, "digest": digest}
+                )
+            skip = 0
+            if len(rows) < WINDOW_ROWS:
+                return
+
+    def _samples(self, rows: list[_Drawn], reports: list[Report]) -> list[Sample]:
+        groups: dict[tuple[int, bool], list[SourceRow]] = defaultdict(list)
+        for drawn in rows:
+            groups[drawn.source, drawn.repeated].append(drawn.row)
+        samples = []
+        for (source, repeated), group in groups.items():
+            for batch in self._tokenised(group, source, Report("") if repeated else reports[source]):
+                samples += batch
+        return samples
+
+    def _packed(
+        self, samples: list[Sample], random: np.random.Generator, reports: list[Report]
+    ) -> list[list[Sample]]:
+        if not samples:
+            return []
+        lengths = np.array([sample.token_count for sample in samples], np.int64)
+        splittable = np.array([sample.splittable and len(sample.sequences) == 1 for sample in samples])
+        packing = self._batching.rows(lengths, splittable, random)
+        for place, starts in cuts(packing):
+            count_cuts(samples[place], starts, reports[samples[place].source])
+        return [
+            [piece(samples[place], start, stop) for place, start, stop in packing.pieces(row)]
+            for row in self._batching.order(len(packing), random)
+        ]
+
+    def _mixed(self, reports: list[Report]) -> Iterator[_Drawn]:
+        """The rows of an epoch. Shuffled sources take turns, each as often as its weight says."""
+        streams = [self._weighted(number, report) for number, report in enumerate(reports)]
+        if not self._batching.shuffle:
+            return itertools.chain(*streams)
+        paces = [1 / source.entry.weight for source in self._sources]
+        timed = [zip(itertools.count(p / 2, p), s, strict=False) for p, s in zip(paces, streams, strict=True)]
+        return (drawn for _, drawn in heapq.merge(*timed, key=lambda pair: pair[0]))
+
+    def _weighted(self, number: int, report: Report) -> Iterator[_Drawn]:
+        """One pass over a source for each whole unit of its weight, and a share of one for the rest."""
+        source = self._sources[number]
+        random = generator(self._batching.seed, "weight", number)
+        for done in range(math.ceil(source.entry.weight)):
+            share = source.entry.weight - done
+            for row in source.rows(None if done else report):
+                if share >= 1 or random.random() < share:
+                    yield _Drawn(number, done > 0, row)
+                elif not done:
+                    report.count("rows left out by `weight`", row.place)
+
+
+def _is_new(drawn: _Drawn) -> bool:
+    return not drawn.repeated
+
+
+def _judge(unjudged: dict[int, int], rows: list[_Drawn], reports: list[Report]) -> None:
+    """Check each source once, when enough of it has passed. `unjudged` has its number of rows so far."""
+    for source in list(unjudged):
+        unjudged[source] += sum(drawn.source == source for drawn in rows)
+        if unjudged[source] >= _ROWS_TO_JUDGE_BY or len(rows) < WINDOW_ROWS:
+            del unjudged[source]
+            reports[source].check()
+
+
+def _digest(samples: list[Sample]) -> str:
+    digest = xxhash.xxh3_64()
+    for sample in samples:
+        for sequence in sample.sequences:
+            digest.update(sequence.input_ids.tobytes() + sequence.labels.tobytes())
+    return digest.hexdigest()
+
+
+def _identity(source: Source) -> list[Any]:
+    """What can be known of a source at once. The digest in each position guards the window it is in."""
+    head = [
+        row.data for row in itertools.islice(attrs.evolve(source, transforms=()).rows(), _ROWS_THAT_IDENTIFY)
+    ]
+    text = json.dumps(head, default=lambda value: type(value).__name__)
+    return [text, source.origin.size, source.entry.weight, source.entry.max_rows, source.entry.columns]

@@ -1,0 +1,62 @@
+"""What a row may hold. The limits are far above real data, and turn a hang or a crash into a message."""
+
+from typing import Any
+
+from crosstune.errors import RowError
+
+MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_NESTING = 100
+
+
+def too_large() -> RowError:
+    return RowError(f"The row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several.")
+
+
+def too_deep() -> RowError:
+    return RowError(f"The row is nested more than {MAX_NESTING} levels deep, which is the limit.")
+
+
+def fault_in_text(text: str) -> RowError | None:
+    """Why the text of a row, as `SourceFile` decoded it, can't be used."""
+    if len(text) > MAX_ROW_CHARACTERS:
+        return too_large()
+    if "\0" in text:
+        return RowError("The row holds a NUL byte, so the file is damaged or is not text.")
+    if (code := _first_surrogate(text)) is None:
+        return None
+    found = f"the byte 0x{code - 0xDC00:02X}" if 0xDC80 <= code <= 0xDCFF else f"U+{code:04X}"
+    return RowError(f"The row is not valid UTF-8: it holds {found}. Save the file as UTF-8.")
+
+
+def fault_in_value(row: Any) -> RowError | None:
+    """Why a parsed row can't be used."""
+    level, size = [row], 0
+    for _ in range(MAX_NESTING + 1):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str):
+                size += len(value)
+                if (code := _first_surrogate(value)) is not None:
+                    return RowError(f"The row holds U+{code:04X}, half of a character such as an emoji.")
+            elif isinstance(value, dict):
+                below += value.values()
+            elif isinstance(value, list | tuple):
+                if value and isinstance(value[0], int | float):
+                    size += len(value)  # Token ids: no need to visit each.
+                else:
+                    below += value
+        if size + len(below) > MAX_ROW_CHARACTERS:
+            return too_large()
+        if not below:
+            return None
+        level = below
+    return too_deep()
+
+
+def _first_surrogate(text: str) -> int | None:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            return ord(text[error.start])
+    return None
