@@ -9,6 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from crosstune.config.schema import option, options
+    from crosstune.data_collators import (
+        DataCollatorForCompletionOnlyLM,
+        DataCollatorForLanguageModeling,
+        DataCollatorWithFlattening,
+    )
+    from crosstune.encoding.formats import read_example
+    from crosstune.encoding.messages import read_messages
     from crosstune.errors import RegistryError, RowError, UserError
     from crosstune.examples import Chat, Completion, Document, Example, Text, Tokens
     from crosstune.hooks import hookimpl
@@ -16,6 +23,13 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "config.schema": ["option", "options"],
+    "data_collators": [
+        "DataCollatorForCompletionOnlyLM",
+        "DataCollatorForLanguageModeling",
+        "DataCollatorWithFlattening",
+    ],
+    "encoding.formats": ["read_example"],
+    "encoding.messages": ["read_messages"],
     "errors": ["RegistryError", "RowError", "UserError"],
     "examples": ["Chat", "Completion", "Document", "Example", "Text", "Tokens"],
     "hooks": ["hookimpl"],
@@ -25,6 +39,9 @@ _HOMES = {
 __all__ = [
     "Chat",
     "Completion",
+    "DataCollatorForCompletionOnlyLM",
+    "DataCollatorForLanguageModeling",
+    "DataCollatorWithFlattening",
     "Document",
     "Example",
     "Registry",
@@ -36,6 +53,8 @@ __all__ = [
     "hookimpl",
     "option",
     "options",
+    "read_example",
+    "read_messages",
 ]
 
 

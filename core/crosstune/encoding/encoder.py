@@ -4,19 +4,19 @@ import json
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from crosstune.encoding import lengths
 from crosstune.encoding import report as counted
 from crosstune.encoding.cells import brief, read_text
 from crosstune.encoding.coverage import Coverage
 from crosstune.encoding.drafts import Draft, Drafter, Notes, check_unicode
 from crosstune.encoding.formatting import FormattingFunc, formatted
+from crosstune.encoding.lengths import Fitter, LongText
 from crosstune.encoding.options import EncodingOptions
 from crosstune.encoding.relabel import DataCollator, check_collator, relabel
 from crosstune.encoding.report import Report, remember
@@ -24,7 +24,7 @@ from crosstune.encoding.sequences import Labeller, Whole, check_tokens, encode_d
 from crosstune.encoding.tokenised import Tokenised, reset_backend, tokenise
 from crosstune.errors import RowError, UserError
 from crosstune.examples import Chat, Completion, Content, Document, Example, Row, Text, Tokens
-from crosstune.samples import Sample, SourceRow, TokenSequence
+from crosstune.samples import Sample, SourceRow
 
 
 @attrs.frozen
@@ -53,7 +53,7 @@ class Encoder:
         transform: Callable[[Row], Example | None],
         *,
         max_length: int,
-        long_text: Literal["cut", "split", "keep"] = "cut",
+        long_text: LongText = "cut",
         formatting_func: FormattingFunc | None = None,
         data_collator: DataCollator | None = None,
         vocab_size: int | None = None,
@@ -71,6 +71,7 @@ class Encoder:
         self._drafter = Drafter(tokenizer, options)
         self._labeller = Labeller(tokenizer, options)
         self._coverage = Coverage(tokenizer)
+        self._fitter = Fitter(tokenizer, options, max_length, long_text)
 
     def encode(
         self, rows: list[SourceRow], report: Report, *, source: int = 0, skip_bad_rows: bool = False
@@ -93,7 +94,7 @@ class Encoder:
         for each, wholes in zip(pending, self._tokenise(pending, report), strict=True):
             for phrase, examples in each.notes.items():
                 report.count(phrase, each.row.place, examples=examples)
-            for sequences in self._fit(each, wholes, report):
+            for sequences in self._fitter.fit(wholes, each.plain_text, each.row.place, report):
                 sample = Sample(sequences, each.values, each.row.index, source, each.plain_text)
                 report.samples += 1
                 report.tokens += sample.token_count
@@ -137,6 +138,9 @@ class Encoder:
         notes: Notes = {}
         parts = [self._part(content, notes) for content in example.contents]
         plain_text = len(parts) == 1 and isinstance(example.contents[0], Text)
+        if plain_text and isinstance(parts[0], Draft) and not parts[0].text.strip():
+            report.count(counted.EMPTY, row.place)
+            return None
         return _Pending(row, parts, values, plain_text, notes)
 
     def _part(self, content: Content, notes: Notes) -> Draft | Document | Whole:
@@ -191,60 +195,6 @@ class Encoder:
             each.notes[counted.UNKNOWN_ROWS] = [w[:20] for w in self._coverage.unknown_words(text, tokens)]
         if deleted := [character for character in self._coverage.deleted if character in text]:
             each.notes[counted.DELETED] = sorted(deleted)
-
-    def _fit(self, each: _Pending, wholes: list[Whole], report: Report) -> list[tuple[TokenSequence, ...]]:
-        """The sequences of each sample that a row gives under `max_length`."""
-        place, sequences = each.row.place, tuple([whole.sequence for whole in wholes])
-        blank = each.plain_text and isinstance(each.parts[0], Draft) and not each.parts[0].text.strip()
-        if blank or not all(map(len, sequences)):
-            report.count(counted.EMPTY, place)
-            return []
-        if not _all_have_targets(wholes, sequences):
-            report.count(counted.NO_TARGET, place)
-            return []
-        longest = max(map(len, sequences))
-        if each.plain_text and self.long_text != "cut":
-            if longest <= self.max_length or self.long_text == "keep":
-                return [sequences]
-            report.count(counted.SPLIT, place)
-            return [(part,) for part in lengths.split(sequences[0], self.max_length) if part.target_count]
-        report.longest = max(report.longest, longest)
-        if longest <= self.max_length:
-            return [sequences]
-
-        if self.options.overlong == "error":
-            raise UserError(
-                f"{place}: The row has {longest:,} tokens, over `max_length: {self.max_length}`. Raise that,"
-                " or set `overlong` to truncate or drop."
-            )
-        kept: tuple[TokenSequence, ...] = ()
-        if self.options.overlong == "drop":
-            report.count(counted.DROPPED_LONG, place)
-        elif _all_have_targets(wholes, cut := self._truncate(wholes)):
-            kept = cut
-            report.count(counted.TRUNCATED, place)
-            report.count(counted.TOKENS_CUT, place, sum(map(len, sequences)) - sum(map(len, kept)))
-        else:
-            report.count(counted.DROPPED_PROMPT, place)
-        report.targets_lost += sum(s.target_count for s in sequences) - sum(s.target_count for s in kept)
-        return [kept] if kept else []
-
-    def _truncate(self, wholes: list[Whole]) -> tuple[TokenSequence, ...]:
-        side, special = self.options.truncation_side, self.options.add_special_tokens
-        documents = [whole.document for whole in wholes if whole.document]
-        others = [whole for whole in wholes if not whole.document]
-        shortened = iter(
-            encode_documents(
-                self.tokenizer, documents, add_special_tokens=special, max_length=self.max_length, side=side
-            )
-        )
-        cut = iter(lengths.truncate(others, self.max_length, side) if others else [])
-        return tuple(next(shortened).sequence if whole.document else next(cut) for whole in wholes)
-
-
-def _all_have_targets(wholes: list[Whole], sequences: tuple[TokenSequence, ...]) -> bool:
-    """Documents have none by nature."""
-    return all(whole.document or each.target_count for whole, each in zip(wholes, sequences, strict=True))
 
 
 def _text_of(document: Document) -> str:

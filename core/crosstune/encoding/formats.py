@@ -14,6 +14,8 @@ from crosstune.errors import RowError
 from crosstune.examples import Chat, Completion, Content, Example, Message, Row, Text, Tokens
 from crosstune.samples import IGNORE
 
+__all__ = ["FORMAT_COLUMNS", "LABEL_COLUMNS", "read_example", "read_messages"]
+
 LABEL_COLUMNS = frozenset({"label", "labels", "category", "class"})
 _PREFERENCE_COLUMNS = ({"chosen", "rejected"}, {"preferred_output", "non_preferred_output"})
 

@@ -1,12 +1,80 @@
-"""Brings sequences within `max_length`."""
+"""Brings a row's sequences within `max_length`, and counts what that costs."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+import attrs
 import numpy as np
 
-from crosstune.encoding.sequences import Whole
+from crosstune.encoding import report as counted
+from crosstune.encoding.options import EncodingOptions
+from crosstune.encoding.report import Report
+from crosstune.encoding.sequences import Whole, encode_documents
+from crosstune.errors import UserError
 from crosstune.samples import IGNORE, TokenSequence
+
+LongText = Literal["cut", "split", "keep"]
+Group = tuple[TokenSequence, ...]
+"""The sequences of one sample."""
+
+
+@attrs.frozen
+class Fitter:
+    tokenizer: Any
+    options: EncodingOptions
+    max_length: int
+    long_text: LongText
+
+    def fit(self, wholes: list[Whole], plain_text: bool, place: str, report: Report) -> list[Group]:
+        """The samples that one row gives: one, none, or for a text that is split, several."""
+        group = tuple([whole.sequence for whole in wholes])
+        if not all(map(len, group)):
+            report.count(counted.EMPTY, place)
+            return []
+        if not _all_have_targets(wholes, group):
+            report.count(counted.NO_TARGET, place)
+            return []
+        longest = max(map(len, group))
+        if plain_text and self.long_text != "cut":
+            if longest <= self.max_length or self.long_text == "keep":
+                return [group]
+            report.count(counted.SPLIT, place)
+            return [(part,) for part in split(group[0], self.max_length) if part.target_count]
+        report.longest = max(report.longest, longest)
+        if longest <= self.max_length:
+            return [group]
+
+        if self.options.overlong == "error":
+            raise UserError(
+                f"{place}: The row has {longest:,} tokens, over `max_length: {self.max_length}`. Raise that,"
+                " or set `overlong` to truncate or drop."
+            )
+        kept: Group = ()
+        if self.options.overlong == "drop":
+            report.count(counted.DROPPED_LONG, place)
+        elif _all_have_targets(wholes, cut := self._shorten(wholes)):
+            kept = cut
+            report.count(counted.TRUNCATED, place)
+            report.count(counted.TOKENS_CUT, place, sum(map(len, group)) - sum(map(len, kept)))
+        else:
+            report.count(counted.DROPPED_PROMPT, place)
+        report.targets_lost += sum(s.target_count for s in group) - sum(s.target_count for s in kept)
+        return [kept] if kept else []
+
+    def _shorten(self, wholes: list[Whole]) -> Group:
+        side, special = self.options.truncation_side, self.options.add_special_tokens
+        documents = [whole.document for whole in wholes if whole.document]
+        others = [whole for whole in wholes if not whole.document]
+        encoded = encode_documents(
+            self.tokenizer, documents, add_special_tokens=special, max_length=self.max_length, side=side
+        )
+        again, cut = iter(encoded), iter(truncate(others, self.max_length, side) if others else [])
+        return tuple(next(again).sequence if whole.document else next(cut) for whole in wholes)
+
+
+def _all_have_targets(wholes: list[Whole], group: Group) -> bool:
+    """Documents have none by nature."""
+    return all(whole.document or each.target_count for whole, each in zip(wholes, group, strict=True))
 
 
 def split(sequence: TokenSequence, max_length: int) -> list[TokenSequence]:

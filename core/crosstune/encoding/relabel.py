@@ -48,6 +48,8 @@ def relabel(sequence: TokenSequence, collator: DataCollator, notes: Notes) -> To
             f"The `data_collator` must label each token with its own id or {IGNORE}. crosstune shifts the"
             " labels itself."
         )
+    if not np.array_equal(labels, sequence.labels):
+        notes[report.RELABELLED] = []
     last = np.flatnonzero(sequence.labels != IGNORE)[-1:]
     if len(last) and labels[last[0]] == IGNORE and labels[last[0] - 1] != IGNORE:
         notes[report.EOS_MASKED] = []

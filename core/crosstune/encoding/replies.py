@@ -51,6 +51,10 @@ def find_replies(
 
     replies: list[Reply] = []
     for index in wanted:
+        if not markers.found:
+            raise UnclearSpanError(
+                index, "the template fails on a trial chat, which would show how turns end"
+            )
         if any(part[0] == index and part not in places for part in located):
             raise UnclearSpanError(index, "the template rearranges it")
         own = [place for part, place in places.items() if part[0] == index]
@@ -62,7 +66,7 @@ def find_replies(
             raise UnclearSpanError(index, "the template writes another message inside it")
         if not closed:
             notes.add(report.UNCLOSED)
-        notes |= _changes(chat.messages[index]["content"], text[replies[-1].end if replies else 0 : end])
+        notes |= _changes(chat.messages[index], text[replies[-1].end if replies else 0 : end])
         replies.append(Reply(start, end, unmatched))
     return replies, notes
 
@@ -125,9 +129,7 @@ def _end(
     ends = markers.call_ends if calls else markers.reply_ends
     if calls and any(end in json.dumps(calls[-1], ensure_ascii=False, default=str) for end in ends):
         raise UnclearSpanError(index, "a tool call spells the end-of-turn token")
-    following = [
-        place - _length(chat.messages[i], key) for (i, key), place in places.items() if place > written
-    ]
+    following = (_begin(chat, text, part, place) for part, place in places.items() if place > written)
     limit = min(following, default=len(text))
     if found := [(at, len(end)) for end in ends if (at := text.find(end, written, limit)) >= 0]:
         return sum(min(found)), True
@@ -138,17 +140,20 @@ def _end(
     raise UnclearSpanError(index, "no marker ends its tool call")
 
 
-def _length(message: Message, key: str | int) -> int:
-    """How much of a part's text surely stands before its mark. Templates may strip inline reasoning."""
-    return 0 if isinstance(key, int) else len(message[key].rpartition("</think>")[2].strip())
+def _begin(chat: Chat, text: str, part: Part, place: int) -> int:
+    """Where a part that ends at `place` begins, if it was copied as it is; else `place`."""
+    index, key = part
+    body = "" if isinstance(key, int) else chat.messages[index][key].strip()
+    return place - len(body) if text.endswith(body, 0, place) else place
 
 
-def _changes(content: str, rendered: str) -> set[str]:
+def _changes(reply: Message, rendered: str) -> set[str]:
     """What the template did to a reply that it didn't copy as it is."""
-    if content.strip() in rendered:
-        return set()
-    thought, _, answer = content.rpartition("</think>")
-    notes = set() if answer.strip() in rendered else {report.REPLY_ALTERED}
+    names = [str(name) for call in reply.get("tool_calls", ()) for name in call["function"]["arguments"]]
+    thought, _, answer = reply["content"].rpartition("</think>")
+    notes = set()
+    if any(piece not in rendered for piece in [answer.strip(), *filter(str.isidentifier, names)]):
+        notes.add(report.REPLY_ALTERED)
     if thought.replace("<think>", "").strip() not in rendered:
         notes.add(report.REASONING_DROPPED)
     return notes

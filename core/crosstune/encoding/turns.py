@@ -19,16 +19,23 @@ class TurnMarkers:
     """What announces the assistant: the generation prompt, as far as every reply has it."""
     missing_prompt: str
     """The assistant's header, if the template ignores `add_generation_prompt` and so never offers it."""
+    found: bool
+    """False if the template rejects the made-up chats, so that nothing is known."""
 
 
 def find_turn_markers(template: ChatTemplate) -> TurnMarkers:
-    def after(text: str, *messages: Message, prompt: bool = False) -> str:
-        """What the template writes between `text` and the next stand-in, or the end."""
+    def render(*messages: Message, prompt: bool = False) -> str:
         try:
-            rendered = template.render(Chat(list(messages)), prompt=prompt)
+            return template.render(Chat(list(messages)), prompt=prompt)
         except RowError:
             return ""  # Rows of this shape will fail by themselves, with their own place in the message.
-        return rendered.partition(text)[2].partition(ASKED)[0].partition(ANSWERED)[0]
+
+    opening = [] if render(USER, REPLY) else [{"role": "system", "content": "?"}]
+
+    def after(text: str, *messages: Message, prompt: bool = False) -> str:
+        """What the template writes between `text` and the next stand-in, or the end."""
+        rest = render(*opening, *messages, prompt=prompt).partition(text)[2]
+        return rest.partition(ASKED)[0].partition(ANSWERED)[0]
 
     bare, prompted = after(ASKED, USER), after(ASKED, USER, prompt=True)
     answered = after(ASKED, USER, REPLY, USER, REPLY)
@@ -55,7 +62,8 @@ def find_turn_markers(template: ChatTemplate) -> TurnMarkers:
     inside = after(ASKED, {**USER, "content": "?"}, {**REPLY, "reasoning_content": ASKED, "thinking": ASKED})
     ends = tuple(dict.fromkeys(call_ends + reply_ends))
     stops = tuple(end for end in ends if end not in inside)
-    return TurnMarkers(reply_ends, ends, stops, header or missing or shared, missing)
+    usable = bool(render(*opening, USER, REPLY))
+    return TurnMarkers(reply_ends, ends, stops, header or missing or shared, missing, usable)
 
 
 def _ends(template: ChatTemplate, last: str, middle: str) -> tuple[str, ...]:

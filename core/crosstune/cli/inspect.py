@@ -1,0 +1,147 @@
+"""`crosstune inspect`: shows what a run would train on, without loading weights."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from crosstune.samples import IGNORE, Sample, TokenSequence
+
+if TYPE_CHECKING:
+    from crosstune.run.prepare import Job
+
+STREAM_SAMPLES = 10_000
+"""How much of a stream the statistics cover. A stream may have no end."""
+_RUN_CHARACTERS = 600
+_BINS, _BAR = 8, 40
+
+
+def inspect(job: "Job", *, as_json: bool, rows: int) -> None:
+    """Print every sequence as a line of JSON, or else `rows` samples and a summary for a reader."""
+    feed = job.data.train or next(iter(job.data.evaluation.values()))
+    if as_json:
+        sys.stdout.writelines(_json_lines(feed.samples()))
+        return
+
+    screen = _Screen()
+    streaming = feed.steps_per_epoch is None
+    lengths: Counter[int] = Counter()
+    for number, sample in enumerate(islice(feed.samples(), STREAM_SAMPLES if streaming else None)):
+        lengths.update(map(len, sample.sequences))
+        if number == 0 < rows and sample.target_count:
+            screen.show(Text("Targets are shown ") + screen.target("like this") + ".\n")
+        if number < rows:
+            _show_sample(screen, sample, job.tokenizer)
+
+    screen.heading("Sequence lengths" + f" (of at most the first {STREAM_SAMPLES:,} samples)" * streaming)
+    screen.lines(_histogram(lengths))
+    screen.heading("\nSources")
+    screen.lines(line for report in job.data.reports for line in report.summary())
+    if warnings := [line for report in job.data.reports for line in report.warnings()]:
+        screen.heading("\nWarnings")
+        screen.lines(warnings)
+    if job.data.train is not None:
+        screen.heading("\nSteps")
+        if feed.packing_fill is not None:
+            screen.lines([f"packing fill: {feed.packing_fill:.1%}"])
+        per_epoch = "unknown for a stream" if streaming else f"{feed.steps_per_epoch:,}"
+        screen.lines([f"steps an epoch: {per_epoch}", f"steps in all: {job.total_steps:,}"])
+
+
+def _json_lines(samples: Iterable[Sample]) -> Iterator[str]:
+    for sample in samples:
+        for sequence in sample.sequences:
+            ids, labels = sequence.input_ids.tolist(), sequence.labels.tolist()
+            yield json.dumps({"row": int(sample.row), "input_ids": ids, "labels": labels}) + "\n"
+
+
+class _Screen:
+    """Standard output. A user's text can't move the cursor, be read as markup, or fail to encode."""
+
+    def __init__(self) -> None:
+        self._console = Console(soft_wrap=True, highlight=False)
+        self._coloured = self._console.color_system is not None and not self._console.no_color
+        self._marks = ("⟦", "⟧") if self._console.encoding.startswith("utf") else ("[[", "]]")
+
+    def show(self, text: Text) -> None:
+        self._console.print(text)
+
+    def heading(self, title: str) -> None:
+        self.show(Text(title, "bold"))
+
+    def lines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.show(Text("  " + self._escape(line)))
+
+    def context(self, text: str) -> Text:
+        return Text().append(self._escape(text), "dim")
+
+    def target(self, text: str) -> Text:
+        if self._coloured:
+            return Text().append(self._escape(text), "green")
+        return Text(self._escape(text).join(self._marks))
+
+    def _escape(self, text: str) -> str:
+        def escape(character: str) -> str:
+            if character.isprintable() and character not in "⟦⟧":
+                return character
+            return ascii(character)[1:-1] + "\n" * (character == "\n")
+
+        encoding = self._console.encoding
+        return "".join(map(escape, text)).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any) -> None:
+    values = "".join(f", {name} {np.asarray(value).tolist()}" for name, value in sample.values.items())
+    source = f"Source {sample.source}, row" if sample.source else "Row"
+    for number, sequence in enumerate(sample.sequences, 1):
+        which = f", sequence {number} of {len(sample.sequences)}" * (len(sample.sequences) > 1)
+        targets = f", {sequence.target_count:,} targets" * bool(sequence.target_count)
+        screen.heading(f"{source} {sample.row}{which}: {len(sequence):,} tokens{targets}{values}")
+        shown = Text()
+        for text, is_target in _runs(sequence, tokenizer):
+            shown += (screen.target if is_target else screen.context)(_shorten(text))
+        screen.show(shown + "\n")
+
+
+def _runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
+    """The text of each stretch of targets, and of the context between them."""
+
+    def decode(stop: int) -> str:
+        return str(tokenizer.decode(sequence.input_ids[:stop].tolist(), clean_up_tokenization_spaces=False))
+
+    # Decoding a stretch by itself would lose its leading space, so each is cut from the whole text.
+    text, targets = decode(len(sequence)), sequence.labels != IGNORE
+    edges = [0, *(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(sequence)]
+    cuts = [len(commonprefix([decode(edge), text])) for edge in edges]
+    for edge, (start, stop) in zip(edges, pairwise(cuts), strict=False):
+        yield text[start:stop], bool(targets[edge])
+
+
+def _shorten(text: str) -> str:
+    hidden, half = len(text) - _RUN_CHARACTERS, _RUN_CHARACTERS // 2
+    return text if hidden < 100 else f"{text[:half]} ...({hidden:,} characters not shown)... {text[-half:]}"
+
+
+def _histogram(lengths: Counter[int]) -> Iterator[str]:
+    if not lengths:
+        return
+    shortest, longest = min(lengths), max(lengths)
+    width = (longest - shortest) // _BINS + 1
+    bins: Counter[int] = Counter()
+    for length, count in lengths.items():
+        bins[(length - shortest) // width] += count
+    for index in range(max(bins) + 1):
+        low = shortest + index * width
+        bar = "#" * -(-bins[index] * _BAR // max(bins.values()))
+        yield f"{low:>7,} to {min(low + width - 1, longest):>7,} {bins[index]:>9,} {bar}".rstrip()
+    ordered = sorted(lengths)
+    median = ordered[np.searchsorted(np.cumsum([lengths[n] for n in ordered]), lengths.total() / 2)]
+    yield f"shortest {shortest:,}, median {median:,}, longest {longest:,}"
