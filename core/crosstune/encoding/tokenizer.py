@@ -60,7 +60,7 @@ def load_tokenizer(
     else:
         tokenizer = copy.deepcopy(getattr(given, "tokenizer", given))
         if not hasattr(tokenizer, "added_tokens_decoder"):
-            raise UserError(f"`tokenizer` must be a transformers tokenizer, not a {type(given).__name__}.")
+            raise UserError(f"`tokenizer` must be a transformers tokenizer, not {type(given).__name__}.")
         tokenizer.chat_template = tokenizer.chat_template or getattr(given, "chat_template", None)
     reset_backend(tokenizer)
 
