@@ -40,7 +40,7 @@ def piece(sample: Sample, start: int, stop: int) -> Sample:
 
 def count_cuts(sample: Sample, starts: Ints, report: Report) -> None:
     """Report the cuts in a sample before the tokens `starts`, which nothing can then predict."""
-    place = f"row {sample.row}"
+    place = f"{report.name}, row {sample.row}"
     report.count("samples split into fragments", place)
     if lost := int(np.count_nonzero(sample.sequences[0].labels[starts] != IGNORE)):
         report.count("targets lost as the first token of a fragment", place, lost)

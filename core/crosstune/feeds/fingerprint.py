@@ -63,7 +63,7 @@ def fingerprint(value: Any) -> str:
 
 @functools.cache
 def _environment() -> list[str]:
-    """The code that every fingerprint depends on. Ours is read, since a checkout changes under one version."""
+    """What every fingerprint depends on. Our code is read, since a checkout changes under one version."""
     own = xxhash.xxh3_128()
     for path in sorted(Path(__file__).parents[1].rglob("*")):
         if path.suffix in (".py", ".jinja"):
@@ -226,7 +226,7 @@ class _Walk:
 
 
 def _is_pure(module: str, name: str = "") -> bool:
-    """Whether code of this module needs no reading. False means that it is read; this raises if it can't be."""
+    """True if this module's code needs no reading and False if it does. Raises if reading can't tell."""
     parts = module.split(".")
     package = parts[0].lstrip("_")
     if package in _PURE_PACKAGES and name not in _IMPURE_NAMES and not _IMPURE_NAMES.intersection(parts):

@@ -52,6 +52,8 @@ def prepare(
     `stratify` is the key of `Sample.values` whose classes each give the same share to a held-out set.
     """
     packer = build_component("packer", options.packing_strategy, backend)
+    if options.packing_strategy != "bfd" and not (options.packing or options.eval_packing):
+        logger.warning("`packing_strategy` has no effect without `packing: true`.")
     training = Batching(
         batch_size,
         max_length,
@@ -83,6 +85,9 @@ def prepare(
         if not resuming:
             train.start()
     elif sources:
+        for source in sources:
+            if source.origin.size is None and source.entry.max_rows is None:
+                logger.info("Reading %s to its end first. `streaming: true` starts at once.", source.name)
         parts = [_part(source, encoder) for source in sources]
         if fraction:
             masks = hold_out([part.store for part in parts], fraction, options.seed, stratify)

@@ -85,9 +85,9 @@ class StreamFeed:
 
     def _steps(self, position: Mapping[str, Any]) -> Iterator[Step]:
         reports = self.reports = self._new_reports()
-        judge = not position
+        first_pass, judge = True, not position
         for epoch in itertools.count(position.get("epoch", 0)):
-            packed = self._epoch(epoch, position, reports, judge)
+            packed = self._epoch(epoch, position, reports, judge=judge, tell=first_pass)
             if (ahead := next(packed, None)) is None:
                 raise UserError(
                     f"The stream has no samples for epoch {epoch + 1}. Each pass over a source must give its "
@@ -99,15 +99,16 @@ class StreamFeed:
                 after = ahead.position if ahead else {"epoch": epoch + 1}
                 yield Step([sample for row in rows for sample in row.samples], epoch, not ahead, after)
             # Later epochs would count the same rows again.
-            position, reports, judge = {}, self._new_reports(), False
+            position, reports, first_pass, judge = {}, self._new_reports(), False, False
 
     def _epoch(
-        self, epoch: int, position: Mapping[str, Any], reports: list[Report], judge: bool
+        self, epoch: int, position: Mapping[str, Any], reports: list[Report], *, judge: bool, tell: bool
     ) -> Iterator[_Packed]:
         first, skip, expected = position.get("window", 0), position.get("offset", 0), position.get("digest")
         drawn = itertools.islice(self._mixed(reports), first * WINDOW_ROWS, None)
         unjudged = dict.fromkeys(range(len(reports)), 0) if judge else {}
         for window in itertools.count(first):
+            known = [set(report.counts) for report in reports]
             rows = list(itertools.islice(drawn, WINDOW_ROWS))
             samples = self._samples(rows, reports)
             _judge(unjudged, rows, reports)
@@ -118,6 +119,8 @@ class StreamFeed:
                     "give other tokens. Restore the data, or start a new run."
                 )
             packed = self._packed(samples, generator(self._batching.seed, "window", epoch, window), reports)
+            if tell and window:
+                _tell_news(reports, known)
             for offset in range(skip, len(packed)):
                 yield _Packed(
                     packed[offset], {"epoch": epoch, "window": window, "offset": offset, "digest": digest}
@@ -184,6 +187,14 @@ def _judge(unjudged: dict[int, int], rows: list[_Drawn], reports: list[Report]) 
         if unjudged[source] >= _ROWS_TO_JUDGE_BY or len(rows) < WINDOW_ROWS:
             del unjudged[source]
             reports[source].check()
+
+
+def _tell_news(reports: list[Report], known: list[set[str]]) -> None:
+    """The reports were shown after the first window, so what first happens later is told as it happens."""
+    for report, old in zip(reports, known, strict=True):
+        for what, amount in report.counts.items():
+            if what not in old:
+                logger.warning("So far, %s %s (%s).", f"{amount:,}", what, report.places[what][0])
 
 
 def _digest(samples: list[Sample]) -> str:

@@ -56,8 +56,8 @@ def held_out_fraction(eval_dataset: Any) -> float | None:
         return None
     if not 0 < fraction < 1:
         raise UserError(
-            f"As a number, `eval_dataset` is the share of `dataset` to hold out: above 0 and below 1, such as "
-            f"0.1, not {eval_dataset}."
+            f"As a number, `eval_dataset` is the share of `dataset` to hold out: above 0 and below 1, "
+            f"such as 0.1, not {eval_dataset}."
         )
     return fraction
 

@@ -95,8 +95,9 @@ def _file(name: str, filesystem: Any, path: str, format: str | None) -> SourceFi
     format = format or file_format(name)
     if not Registry.exists("source", format):
         known = Registry.list_implementations("source")
+        kind = f"{format!r} files" if format else "a file with no extension"
         raise UserError(
-            f"{name}: There is no reader for {f'{format!r} files' if format else 'a file with no extension'}. "
+            f"{name}: There is no reader for {kind}. "
             f"Save it as one of {', '.join(known)}; or, if it is one, write {{path: {name}, format: jsonl}}."
         )
     return SourceFile(name, filesystem, path, format)

@@ -77,7 +77,7 @@ def open_sources(
         build_transform(spec)
     sources = []
     for number, given in enumerate(entries):
-        entry = attrs.evolve(given, columns=options.columns) if given.columns is None else given
+        entry = attrs.evolve(given, columns={**(options.columns or {}), **(given.columns or {})})
         own_label = f"{label}[{number}]" if len(entries) > 1 else label
         origin = open_origin(entry, own_label, options.text_unit, evaluation, streaming)
         sources.append(Source(entry, origin, options.transforms, options.on_bad_row == "skip"))

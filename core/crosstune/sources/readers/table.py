@@ -35,6 +35,11 @@ class _Record:
     def filled(self) -> int:
         return sum(1 for cell in self.cells if cell.strip())
 
+    @property
+    def is_prose(self) -> bool:
+        """Names are short, so this is more likely a title with a comma in it than a header."""
+        return any(len(cell.split()) > 2 for cell in self.cells)
+
 
 def read_table(file: SourceFile) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -109,8 +114,8 @@ def _find_header(head: list[tuple[int, str]], delimiters: str, known: frozenset[
     for delimiter, records in tables.items():
         for place, record in enumerate(records[: _MOST_TITLES + 1]):
             hits = len(known.intersection(map(_plain, record.cells)))
-            under_titles = all(above.filled < max(record.filled, 2) for above in records[:place])
-            if hits > 1 or (hits and under_titles):
+            wide = [above for above in records[:place] if above.filled >= max(record.filled, 2)]
+            if hits and all(above.is_prose for above in wide) and (hits > 1 or not wide):
                 named[delimiter, record.line] = (-record.line, hits, record.filled)
                 break
         for place, record in enumerate(records[: _MOST_TITLES + 1]):
