@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from crosstune.api import evaluate, train
     from crosstune.config.schema import option, options
     from crosstune.data_collators import (
         DataCollatorForCompletionOnlyLM,
@@ -19,9 +20,22 @@ if TYPE_CHECKING:
     from crosstune.errors import RegistryError, RowError, UserError
     from crosstune.examples import Chat, Completion, Document, Example, Text, Tokens
     from crosstune.hooks import hookimpl
+    from crosstune.layout.batch import Batch
+    from crosstune.objective import Outputs, linear_loss
     from crosstune.registry import Registry
+    from crosstune.run.options import TrainerConfig
+    from crosstune.run.state import Run, StepResult
+    from crosstune.trainers.base import Trainer
+    from crosstune.trainers.sft import SFTConfig, SFTTrainer
 
 _HOMES = {
+    "api": ["evaluate", "train"],
+    "layout.batch": ["Batch"],
+    "objective": ["Outputs", "linear_loss"],
+    "run.options": ["TrainerConfig"],
+    "run.state": ["Run", "StepResult"],
+    "trainers.base": ["Trainer"],
+    "trainers.sft": ["SFTConfig", "SFTTrainer"],
     "config.schema": ["option", "options"],
     "data_collators": [
         "DataCollatorForCompletionOnlyLM",
@@ -37,6 +51,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Batch",
     "Chat",
     "Completion",
     "DataCollatorForCompletionOnlyLM",
@@ -44,17 +59,27 @@ __all__ = [
     "DataCollatorWithFlattening",
     "Document",
     "Example",
+    "Outputs",
     "Registry",
     "RegistryError",
     "RowError",
+    "Run",
+    "SFTConfig",
+    "SFTTrainer",
+    "StepResult",
     "Text",
     "Tokens",
+    "Trainer",
+    "TrainerConfig",
     "UserError",
+    "evaluate",
     "hookimpl",
+    "linear_loss",
     "option",
     "options",
     "read_example",
     "read_messages",
+    "train",
 ]
 
 

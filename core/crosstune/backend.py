@@ -7,7 +7,8 @@ from crosstune.layout.build import Reading, build_batch
 from crosstune.layout.memory import Budget, plan_budget, state_bytes
 from crosstune.models.adapter import PREFIX as ADAPTER_PREFIX
 from crosstune.models.adapter import ROWS as ADAPTER_ROWS
-from crosstune.models.adapter import Adapter, Modules
+from crosstune.models.adapter import Adapter, Lora, Modules
+from crosstune.models.configs import position_offset
 from crosstune.models.fresh import SHARED_FAMILIES
 from crosstune.models.spec import ModelSpec
 from crosstune.models.weights import write_weights
@@ -27,6 +28,7 @@ __all__ = [
     "Engine",
     "EngineOptions",
     "Footprint",
+    "Lora",
     "ModelSpec",
     "Modules",
     "Objective",
@@ -40,6 +42,7 @@ __all__ = [
     "cache_home",
     "decays",
     "plan_budget",
+    "position_offset",
     "state_bytes",
     "write_weights",
 ]

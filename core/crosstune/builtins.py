@@ -11,6 +11,13 @@ ENTRIES = {
     },
     "trainer": {
         "sft": "crosstune.trainers.sft:SFTTrainer",
+        "lm": "crosstune.trainers.lm:LMTrainer",
+        "classify": "crosstune.trainers.classify:ClassifyTrainer",
+    },
+    "scheduler": {
+        **dict.fromkeys(["constant", "constant_with_warmup"], "crosstune.optimization:constant"),
+        "linear": "crosstune.optimization:linear",
+        "cosine": "crosstune.optimization:cosine",
     },
     "source": {
         **dict.fromkeys(["json", "jsonl", "ndjson"], "crosstune.sources.readers.json:read_json"),
@@ -34,4 +41,6 @@ ENTRIES = {
 def register(registry: type[Registry]) -> None:
     for category, references in ENTRIES.items():
         for name, reference in references.items():
-            registry.do_register(category, reference, name)
+            # These collators take transformers' list of features, and so set targets and not shapes.
+            metadata = {"takes_features": True} if "data_collators:" in reference else None
+            registry.do_register(category, reference, name, metadata)

@@ -35,8 +35,8 @@ def on_evaluation(run: "Run", metrics: Mapping[str, float]) -> None:
 
 
 @hookspec
-def on_checkpoint(run: "Run", path: Path) -> None:
-    """A checkpoint is whole on disk."""
+def on_checkpoint(run: "Run", path: Path | str) -> None:
+    """A checkpoint is whole, in a folder or at a URL."""
 
 
 @hookspec

@@ -18,11 +18,13 @@ def component_name(category: str, spec: Any) -> str | None:
     return spec if isinstance(spec, str) else None
 
 
-def build_component(category: str, spec: Any, backend: str | None = None) -> Any:
+def build_component(
+    category: str, spec: Any, backend: str | None = None, *, offered: Mapping[str, Any] | None = None
+) -> Any:
     """The callable that `spec` names.
 
     A registered class is built with the entry's options. A registered function is used as it is, and so
-    is a callable given in place of a name.
+    is a callable given in place of a name. A class also gets those of `offered` that it has a parameter for.
     """
     if (name := component_name(category, spec)) is None:
         if not callable(spec):
@@ -31,7 +33,8 @@ def build_component(category: str, spec: Any, backend: str | None = None) -> Any
     given = {key: value for key, value in spec.items() if key != "name"} if isinstance(spec, Mapping) else {}
     target = Registry.get_or_raise(category, name, backend=backend)
     if inspect.isclass(target):
-        return call_with_options(target, given, f"{category} {name!r}")
+        wanted = {k: v for k, v in (offered or {}).items() if k in inspect.signature(target).parameters}
+        return call_with_options(target, {**wanted, **given}, f"{category} {name!r}")
     if given:
         raise UserError(f"The {category} {name!r} takes no options, but got {', '.join(given)}.")
     return target

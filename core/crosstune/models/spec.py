@@ -28,6 +28,8 @@ class ModelSpec:
     native: Any = None
     """A model that the user loaded. Its own backend trains it in place; another reads `stored`."""
     lora: Lora | None = None
+    dropout: bool = True
+    """False if dropout is disabled. `config` says so too, but a `native` model was built before it did."""
     seed: int = 0
     trust_remote_code: bool = False
 

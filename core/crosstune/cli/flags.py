@@ -1,0 +1,42 @@
+"""Turns `[CONFIG] --key value ...` into config values. Which keys exist depends on the trainer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from crosstune.config.files import parse_yaml
+from crosstune.errors import UserError
+
+_LITERAL_KEYS = ("chat_template", "prompt", "system")
+"""Their text may well start with a bracket or say null."""
+
+
+def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
+    """The leading file, if any, and the flags. A value stays text unless it is a YAML list or mapping."""
+    leading: list[str] = []
+    flags: dict[str, list[str]] = {}
+    words = leading
+    for argument in arguments:
+        if argument.startswith("--") and len(argument) > 2:
+            name, equals, value = argument[2:].partition("=")
+            words = flags[name.replace("-", "_")] = [value] if equals else []
+        else:
+            words.append(argument)
+    if len(leading) > 1 or any(word.startswith("-") for word in leading):
+        raise UserError(f"Expected one file and then `--key value` flags, but got: {' '.join(leading)}")
+    return next(iter(leading), None), {key: _value(key, words) for key, words in flags.items()}
+
+
+def _value(key: str, words: list[str]) -> Any:
+    values = [_word(key, word) for word in words]
+    return True if not values else values[0] if len(values) == 1 else values
+
+
+def _word(key: str, word: str) -> Any:
+    if key in _LITERAL_KEYS or not (word == "null" or (word[:1] + word[-1:]) in ("[]", "{}")):
+        return word
+    try:
+        return parse_yaml(word)
+    except Exception as error:
+        raise UserError(
+            f"`--{key.replace('_', '-')} {word}` is not a YAML list or mapping: {error}"
+        ) from error

@@ -1,0 +1,61 @@
+"""`crosstune generate`"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import attrs
+
+from crosstune import api
+from crosstune.cli.flags import parse_flags
+from crosstune.cli.help import help_text
+from crosstune.config.schema import option, options
+from crosstune.console import printable
+from crosstune.errors import UserError
+from crosstune.run import start
+from crosstune.run.generation import SamplingOptions
+from crosstune.run.generation import generate as reply
+from crosstune.trainers.sft import SFTConfig, SFTTrainer
+
+MODEL_KEYS = ("model", "backend", "precision", "trust_remote_code", "tokenizer", "chat_template", "seed")
+
+
+@options
+class GenerateOptions(SamplingOptions):
+    """Prompt"""
+
+    prompt: str | None = option(default=None, help="What the user says, or the text to continue.")
+    system: str | None = option(default=None, help="A system message.")
+    chat: Literal["auto"] | bool = option(
+        default="auto", help="Apply the chat template. auto: if the tokenizer has one."
+    )
+
+
+def generate(arguments: Sequence[str]) -> None:
+    file, flags = parse_flags(arguments)
+    if flags.pop("help", False):
+        about = "Streams the reply. With a CONFIG, the model is that run's output."
+        print(help_text("generate [CONFIG] --model DIR --prompt TEXT", about, GenerateOptions))
+        print(help_text("", "", SFTConfig, only=MODEL_KEYS).split("\n", 3)[3])
+        return
+    own = GenerateOptions(
+        **{key: flags.pop(key) for key in attrs.fields_dict(GenerateOptions) if key in flags}
+    )
+    if own.prompt is None:
+        raise UserError("Say what to reply to, with `--prompt TEXT`.")
+    session = start.load(SFTTrainer(SFTConfig(**for_using(file, flags))))
+    chat = bool(session.job.tokenizer.chat_template) if own.chat == "auto" else own.chat
+    prompt: Any = own.prompt
+    if own.system is not None:
+        prompt = [{"role": "system", "content": own.system}, {"role": "user", "content": own.prompt}]
+    for piece in reply(session, prompt, own, chat=chat):
+        print(printable(piece), end="", flush=True)
+    print()
+
+
+def for_using(file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a run's config that still apply to its output, and then the flags."""
+    values = api.merged(file, flags)
+    kept = ("backend", "plugins", "trust_remote_code", "chat_template_kwargs", "add_special_tokens")
+    kept += ("max_length", "truncation_side", "columns", "dataset_text_field")
+    output = {"model": values.get("output_dir", "trainer_output")} if file else {}
+    return output | {key: values[key] for key in kept if key in values} | flags

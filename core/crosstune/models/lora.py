@@ -1,0 +1,114 @@
+"""Decides a run's LoRA from its config, its tokenizer and the adapter it may be continuing."""
+
+import logging
+import re
+from collections.abc import Collection
+from typing import Any
+
+import attrs
+import numpy as np
+
+from crosstune.errors import UserError
+from crosstune.models.adapter import Adapter, Lora
+from crosstune.models.options import LoraOptions
+from crosstune.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+
+def lora_keys(lora: Lora) -> dict[str, Any]:
+    """The config keys that ask for `lora`."""
+
+    def listed(patterns: tuple[str, ...] | str) -> tuple[str, ...]:
+        # Parentheses keep a regular expression from being read back as a name.
+        return (
+            patterns
+            if isinstance(patterns, tuple)
+            else (patterns if _is_regex(patterns) else f"({patterns})",)
+        )
+
+    return {
+        "lora_r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_dropout": lora.dropout,
+        "lora_target_modules": None if lora.targets in (None, "all-linear") else listed(lora.targets or ()),
+        "lora_exclude_modules": listed(lora.excluded),
+        "use_rslora": lora.rslora,
+        "modules_to_save": lora.saved,
+        "lora_token_rows": lora.token_ids,
+    }
+
+
+def choose_lora(options: LoraOptions, continued: Lora | None, new_ids: Collection[int]) -> Lora | None:
+    """`new_ids` are tokens that the base model has never seen."""
+    fields = attrs.fields(LoraOptions)
+    given = {f.name: getattr(options, f.name) for f in fields if getattr(options, f.name) != f.default}
+    if continued is not None:
+        held = lora_keys(continued)
+        for key, value in given.items():
+            same = (
+                sorted(value) == sorted(held[key] or ()) if isinstance(value, tuple) else value == held[key]
+            )
+            if key != "lora_dropout" and not same:
+                raise UserError(
+                    f"`model` is an adapter with {key} {held[key]}, but the config says {value}. Remove `{key}` to "
+                    "continue it, or merge it with `crosstune export` and train a new one on the result."
+                )
+        if set(new_ids) - set(continued.token_ids) and not continued.saved:
+            raise UserError("Tokens can't be added to an adapter. Merge it with `crosstune export` first.")
+        return attrs.evolve(continued, dropout=given.get("lora_dropout", continued.dropout))
+    if options.lora_r is None:
+        if given:
+            raise UserError(f"`{next(iter(given))}` is set, but LoRA is off. Set `lora_r` too, or remove it.")
+        return None
+    return Lora(
+        rank=options.lora_r,
+        alpha=options.lora_alpha or 2 * options.lora_r,
+        dropout=options.lora_dropout or 0.0,
+        rslora=options.use_rslora,
+        targets=_patterns(options.lora_target_modules or ()) or None,
+        excluded=_patterns(options.lora_exclude_modules),
+        saved=options.modules_to_save,
+        token_ids=tuple(sorted({*options.lora_token_rows, *new_ids})),
+    )
+
+
+def warn_of_untrained_stops(
+    spec: ModelSpec, adapter: Adapter, stops: dict[int, str], eos_ids: Collection[int]
+) -> None:
+    """A frozen row that pretraining never reached can't be predicted, so the model would never stop."""
+    modules = adapter.modules
+    if modules.output_layer is None or modules.output_layer in (*adapter.saved, *adapter.targets):
+        return
+    holder = f"{modules.embedding if modules.tied else modules.output_layer}.weight"
+    stored = None if spec.native is not None else spec.stored_name(holder, modules.base_prefix)
+    for token_id, token in stops.items():
+        if token_id in adapter.lora.token_ids:
+            continue
+        if token_id not in eos_ids or (stored and _looks_untrained(spec.stored[stored], token_id)):
+            logger.warning(
+                "Turns end with %s, which the base model may never have been trained to produce, and LoRA leaves "
+                "its row frozen. If replies don't stop, add `lora_token_rows: [%d]`.",
+                *(token, token_id),
+            )
+
+
+def _looks_untrained(table: Any, row: int) -> bool:
+    """Untrained rows stay near zero, or stay at the mean they were given."""
+    others = table[:: max(1, len(table) // 1024)].astype(np.float32)
+    centre, own = others.mean(axis=0), table[row].astype(np.float32)
+    typical = np.median(np.linalg.norm(others - centre, axis=1))
+    return bool(min(np.linalg.norm(own), np.linalg.norm(own - centre)) < 0.1 * typical)
+
+
+def _is_regex(pattern: str) -> bool:
+    return bool(re.search(r"[*+?()\[\]|\\^$]", pattern))
+
+
+def _patterns(given: tuple[str, ...]) -> tuple[str, ...] | str:
+    if len(given) == 1 and _is_regex(given[0]):
+        try:
+            return re.compile(given[0]).pattern
+        except re.error as error:
+            raise UserError(f"The LoRA pattern {given[0]!r} is not a regular expression: {error}.") from error
+    return tuple(name.strip() for each in given for name in each.split(","))

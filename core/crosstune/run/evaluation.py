@@ -1,0 +1,66 @@
+"""Scores the evaluation data, and keeps track of the best score."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from crosstune.engine import Totals
+from crosstune.errors import UserError, did_you_mean
+from crosstune.run.options import CadenceOptions
+from crosstune.run.session import Session, total_weight
+
+logger = logging.getLogger(__name__)
+
+_LOWER_IS_BETTER = ("loss", "perplexity", "mse", "error")
+
+
+def evaluate(session: Session) -> dict[str, float]:
+    """`eval_loss` and the trainer's metrics; `eval_<name>_loss` and so on for named sets."""
+    metrics = {}
+    for name, feed in session.job.data.evaluation.items():
+        totals: Totals = {}
+        weight = 0.0
+        for _, rounds in session.laid_out(feed.steps(), feed):
+            weight += total_weight(rounds)
+            for each in rounds:
+                for key, total in session.engine.evaluate(each.batches).items():
+                    totals[key] = totals.get(key, 0) + np.asarray(total, np.float64)
+        prefix = f"eval_{name}_" if name else "eval_"
+        metrics |= {prefix + key: value for key, value in session.summarize(totals, weight).items()}
+    return metrics
+
+
+@attrs.define(kw_only=True)
+class Best:
+    """The best evaluation so far. Checkpoints store these fields."""
+
+    metric: str | None = None
+    value: float | None = None
+    step: int | None = None
+    evaluations_since: int = 0
+
+    def update(self, options: CadenceOptions, step: int, metrics: Mapping[str, Any]) -> None:
+        name = _metric_name(options.metric_for_best_model, metrics)
+        if name != self.metric:
+            self.metric, self.value, self.step, self.evaluations_since = name, None, None, 0
+        greater = options.greater_is_better
+        sign = 1 if (not name.endswith(_LOWER_IS_BETTER) if greater is None else greater) else -1
+        if math.isfinite(metrics[name]) and (self.value is None or sign * metrics[name] > sign * self.value):
+            self.value, self.step, self.evaluations_since = metrics[name], step, 0
+        else:
+            self.evaluations_since += 1
+
+
+def _metric_name(asked: str | None, metrics: Mapping[str, Any]) -> str:
+    if asked is None:
+        return next(iter(metrics))
+    if (name := asked if asked in metrics else f"eval_{asked}") not in metrics:
+        raise UserError(
+            f"`metric_for_best_model` is {asked!r}, which is not evaluated.{did_you_mean(name, metrics)} "
+            f"There are: {', '.join(metrics)}."
+        )
+    return name

@@ -1,0 +1,45 @@
+"""Sends a run's events to its hooks, in a fixed order."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import pluggy
+
+from crosstune import hooks
+from crosstune.errors import UserError, did_you_mean
+
+EVENTS = [name for name in vars(hooks) if name.startswith("on_")]
+
+
+class _Manager(pluggy.PluginManager):
+    """A module marks its hooks with `@hookimpl`. For a callback object, the method's name is enough."""
+
+    def parse_hookimpl_opts(self, plugin: Any, name: str) -> Any:
+        if inspect.ismodule(plugin) or name not in EVENTS:
+            return super().parse_hookimpl_opts(plugin, name) if name in EVENTS else None
+        return super().parse_hookimpl_opts(plugin, name) or {}
+
+
+def event_relay(listeners: Iterable[Any]) -> pluggy.HookRelay:
+    """`relay.on_step(run=..., result=...)` calls the listeners in the order given."""
+    manager = _Manager("crosstune")
+    manager.add_hookspecs(hooks)
+    for listener in reversed(list({id(each): each for each in listeners}.values())):
+        try:
+            manager.register(listener, name=str(id(listener)))
+        except pluggy.PluginValidationError as error:
+            raise UserError(
+                f"A hook of {listener!r} asks for an argument that it can't have.\n{error}"
+            ) from error
+    return manager.hook
+
+
+def check_callback(callback: Any) -> None:
+    """A misspelt hook would never be called, and nobody would know."""
+    names = [name for name in dir(callback) if name.startswith("on_")]
+    if unknown := [name for name in names if name not in EVENTS] or (not names and ["no hook at all"]):
+        raise UserError(
+            f"The callback {type(callback).__name__} has {unknown[0]}.{did_you_mean(unknown[0], EVENTS)} "
+            f"The run events are {', '.join(EVENTS)}."
+        )

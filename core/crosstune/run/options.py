@@ -1,0 +1,99 @@
+"""The config keys of a run as a whole, and the config class that every trainer's extends."""
+
+from typing import Any, Literal
+
+from crosstune.config.schema import Options, option, options
+from crosstune.encoding.options import EncodingOptions
+from crosstune.encoding.tokenizer import TokenizerOptions
+from crosstune.engine import EngineOptions
+from crosstune.feeds.options import FeedOptions
+from crosstune.models.options import LoraOptions, ModelOptions
+
+
+@options
+class RunOptions(Options):
+    """Run"""
+
+    trainer: str = option(default="sft", help="A registered trainer. `crosstune plugins` lists them.")
+    plugins: tuple[str, ...] = option(
+        default=(), help="Python files or modules to load as plugins.", alters_run=False
+    )
+    output_dir: str = option(
+        default="trainer_output", help="A folder, or a URL such as gs://bucket/run.", alters_run=False
+    )
+    overwrite_output_dir: bool = option(
+        default=False,
+        help="Replace crosstune's own files in an `output_dir` that isn't empty.",
+        alters_run=False,
+    )
+    resume: bool | str = option(
+        default=False,
+        help="true: from the newest whole checkpoint, or afresh if there is none. Or a checkpoint's path.",
+        alters_run=False,
+    )
+    save_dtype: Literal["fp32", "bf16", "fp16"] = option(
+        default="fp32", help="Of the final weights. Checkpoints are always fp32.", alters_run=False
+    )
+    push_to_hub: bool = option(default=False, help="Upload the output to huggingface.co.", alters_run=False)
+    hub_model_id: str | None = option(
+        default=None, help="The repository. Default: the name of `output_dir`.", alters_run=False
+    )
+    hub_private_repo: bool = option(default=True, help="Make a new repository private.", alters_run=False)
+    versions: dict[str, str] | None = option(
+        default=None, help="Written to run.yaml: the packages that a run used.", alters_run=False
+    )
+
+
+@options
+class CadenceOptions(Options):
+    """Logging, evaluation and checkpoints"""
+
+    logging_steps: int = option(default=1, help="Log every this many steps.", at_least=1, alters_run=False)
+    report_to: tuple[Any, ...] = option(default=(), help="Registered loggers.", alters_run=False)
+    eval_steps: Literal["epoch"] | int | None = option(
+        default=None,
+        help="Evaluate every this many steps, as well as at the end.",
+        at_least=1,
+        alters_run=False,
+    )
+    sample_prompts: tuple[str, ...] = option(
+        default=(), help="Prompts whose greedy replies are logged at each evaluation.", alters_run=False
+    )
+    sample_max_new_tokens: int = option(
+        default=64, help="The longest such reply.", at_least=1, alters_run=False
+    )
+    save_steps: Literal["epoch"] | int = option(
+        default=500,
+        help="Save a checkpoint every this many steps, and at the end. 0: only when interrupted.",
+        at_least=0,
+        alters_run=False,
+    )
+    save_total_limit: int | None = option(
+        default=None, help="Checkpoints to keep. The best is kept as well.", at_least=1, alters_run=False
+    )
+    load_best_model_at_end: bool = option(
+        default=False, help="Output the weights that evaluated best, not the last.", alters_run=False
+    )
+    metric_for_best_model: str | None = option(
+        default=None, help="Default: the loss of the first evaluation set.", alters_run=False
+    )
+    greater_is_better: bool | None = option(
+        default=None, help="Default: false for losses, errors and perplexity, else true.", alters_run=False
+    )
+    early_stopping_patience: int | None = option(
+        default=None, help="Stop after this many evaluations with no new best.", at_least=1, alters_run=False
+    )
+
+
+@options
+class TrainerConfig(
+    CadenceOptions,
+    LoraOptions,
+    EngineOptions,
+    FeedOptions,
+    EncodingOptions,
+    TokenizerOptions,
+    ModelOptions,
+    RunOptions,
+):
+    """The keys that every trainer has. A trainer with keys of its own subclasses this."""

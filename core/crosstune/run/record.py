@@ -1,0 +1,99 @@
+"""`run.yaml`: the resolved config, from which a run can be repeated."""
+
+import contextlib
+import glob
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from crosstune import plugins
+from crosstune.config.components import component_name
+from crosstune.config.files import plain, python_only, to_yaml
+from crosstune.registry import Registry, find
+from crosstune.run.prepare import Job
+from crosstune.storage.ownership import RUN_MARK
+
+PATH_KEYS = ("model", "tokenizer", "chat_template", "dataset", "eval_dataset", "plugins")
+_COMPONENT_KEYS = {"trainer": "trainer", "backend": "backend", "optim": "optimizer", "collator": "collator"}
+_COMPONENT_KEYS |= {"lr_scheduler_type": "scheduler", "packing_strategy": "packer", "transforms": "transform"}
+_COMPONENT_KEYS |= {"report_to": "logger", "attention": "attention"}
+
+
+def settings(job: Job) -> dict[str, Any]:
+    """The job's config as JSON, with paths that hold from any folder."""
+    trainer, values = job.trainer, attrs.asdict(job.config, recurse=False)
+    for key in ("dataset", "eval_dataset"):
+        values[key] = _without_rows(values[key])
+    frozen = list(trainer.frozen_models().values())
+    values = {key: plain(value) for key, value in values.items()}
+    values = {
+        key: _absolute(value) if key in PATH_KEYS or value in frozen else value
+        for key, value in values.items()
+    }
+    if "://" not in job.config.output_dir:
+        values["output_dir"] = str(Path(job.config.output_dir).expanduser().absolute())
+    if trainer.registered_name() is None:
+        values["trainer"] = python_only(type(trainer))
+    for key in ("formatting_func", "data_collator"):
+        if getattr(trainer, key) is not None:
+            values[key] = python_only(getattr(trainer, key))
+    return values | {"resume": False, "overwrite_output_dir": False, "versions": _versions(job)}
+
+
+def run_yaml(values: Mapping[str, Any]) -> bytes:
+    return (
+        f"{RUN_MARK} `crosstune train run.yaml --output-dir NEW` repeats the run.\n{to_yaml(values)}".encode()
+    )
+
+
+def _without_rows(data: Any) -> Any:
+    """A dataset setting, with a marker in place of rows that were given in memory."""
+    if isinstance(data, list | tuple):
+        entries = all(
+            isinstance(item, str | Path) or (isinstance(item, Mapping) and "path" in item) for item in data
+        )
+        return (
+            [_without_rows(item) for item in data] if entries and len(data) <= 10_000 else python_only(data)
+        )
+    if isinstance(data, Mapping):
+        return {key: _without_rows(value) for key, value in data.items()}
+    return data
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_absolute(item) for item in value]
+    if isinstance(value, dict):
+        return {
+            key: _absolute(item) if key == "path" or "path" not in value else item
+            for key, item in value.items()
+        }
+    if isinstance(value, str) and value and "{" not in value and "://" not in value:
+        with contextlib.suppress(OSError, RuntimeError):
+            path = Path(value).expanduser()
+            if path.exists() or glob.glob(str(path), recursive=True):  # noqa: PTH207 - the pattern may be absolute
+                return str(path.absolute())
+    return value
+
+
+def _versions(job: Job) -> dict[str, str]:
+    """Of crosstune, the frameworks, and each plugin that gave the run a component or has a hook in it."""
+    config = job.config
+    names = {plugins.OWN_DISTRIBUTION, "transformers"}
+    names.update((Registry.get_metadata("backend", config.backend) or {}).get("requires", ()))
+    names.update(
+        d for module, d in plugins.installed.items() if any(n.startswith("on_") for n in vars(module))
+    )
+    for key, category in _COMPONENT_KEYS.items():
+        value = getattr(config, key)
+        for spec in value if isinstance(value, tuple) else [value]:
+            entry = find(category, component_name(category, spec) or "", config.backend)
+            names.update([entry.distribution] if entry and entry.distribution else [])
+    versions = {}
+    for name in sorted(names):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,135 @@
+"""Folds a PEFT adapter into its base model's tensors, one tensor at a time."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from crosstune.backends import installed_backends
+from crosstune.engine import Tensor
+from crosstune.errors import UserError
+from crosstune.models import fresh
+from crosstune.models.adapter import PREFIX, ROWS
+from crosstune.models.spec import Head, ModelSpec
+from crosstune.registry import Registry
+
+logger = logging.getLogger(__name__)
+
+_EMBEDDINGS = ("embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings")
+_OUTPUT_LAYERS = ("lm_head", "embed_out")
+
+
+@attrs.frozen
+class _Change:
+    """The names, in the adapter, of what it does to one tensor."""
+
+    whole: str | None = None
+    factors: str | None = None
+    rows: str | None = None
+
+
+def merged_weights(spec: ModelSpec, config: Any, head: Head) -> Iterator[tuple[str, Tensor]]:
+    """The merged tensors. If the adapter parts a tied output layer from its embedding, `config` is untied."""
+    assert spec.lora is not None and spec.lora.stored is not None
+    changes = _changes(list(spec.lora.stored))
+    prefix = _base_prefix(changes)
+    sources = {name: name for name in spec.stored}
+    # A bare body is stored without its prefix, and a body saved with another head brings that head along.
+    if not any(name.startswith(f"{prefix}.") for name in sources):
+        sources = {f"{prefix}.{name}": name for name in sources}
+    sources = {
+        name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias"): s
+        for name, s in sources.items()
+    }
+    if head == "classes":
+        sources = {name: stored for name, stored in sources.items() if name.startswith(f"{prefix}.")}
+
+    embedding = next((name for name in sources if _is(name, _EMBEDDINGS)), None)
+    output = next((name for name in (*changes, *sources) if _is(name, _OUTPUT_LAYERS)), None)
+    if getattr(config, "tie_word_embeddings", False) and embedding and head == "tokens":
+        sources.pop(output or "", None)
+        if _stays_tied(spec, changes.get(embedding, _Change()), changes.get(output or "", _Change())):
+            changes.pop(output or "", None)
+        else:
+            config.tie_word_embeddings = False
+            sources[output or "lm_head.weight"] = sources[embedding]
+
+    if lost := [name for name, change in changes.items() if name not in sources and not change.whole]:
+        return _through_transformers(attrs.evolve(spec, head=head), lost[0])
+    base = {name: (lambda s=stored: spec.stored[s]) for name, stored in sources.items()}
+    return (
+        (name, _apply(spec, name, base.get(name), changes.get(name, _Change())))
+        for name in {**sources, **changes}
+    )
+
+
+def _through_transformers(spec: ModelSpec, name: str) -> Iterator[tuple[str, Tensor]]:
+    """For a model whose tensors transformers renames or fuses as it loads them."""
+    reason = f"The adapter changes {name}, which {spec.source} doesn't store under that name"
+    for backend in installed_backends():
+        if merge := Registry.get("merger", "transformers", backend=backend):
+            logger.info("%s, so transformers loads the model, with %s.", reason, backend)
+            return iter(merge(spec))
+    raise UserError(
+        f'{reason}. If it is the right base, transformers must convert it: pip install ".[torch]"'
+    )
+
+
+def _changes(names: list[str]) -> dict[str, _Change]:
+    found: dict[str, dict[str, str]] = {}
+    for name in names:
+        inner = name.removeprefix(PREFIX)
+        if inner.endswith(".lora_A.weight"):
+            found.setdefault(inner.replace(".lora_A.", "."), {})["factors"] = name
+        elif inner.endswith(ROWS):
+            found.setdefault(inner.replace(ROWS, ".weight"), {})["rows"] = name
+        elif ".lora_" not in inner:
+            found.setdefault(inner.replace(".token_adapter.", ".").replace(".base_layer.", "."), {})[
+                "whole"
+            ] = name
+        elif not inner.endswith(".lora_B.weight"):
+            raise UserError(
+                f"The adapter has {name}, which crosstune can't merge. Use PEFT's merge_and_unload."
+            )
+    return {name: _Change(**parts) for name, parts in found.items()}
+
+
+def _base_prefix(changes: dict[str, _Change]) -> str:
+    return next((name.partition(".")[0] for name in changes if name.count(".") > 2), "model")
+
+
+def _is(name: str, modules: tuple[str, ...]) -> bool:
+    return f".{name}".endswith(tuple(f".{module}.weight" for module in modules))
+
+
+def _stays_tied(spec: ModelSpec, embedding: _Change, output: _Change) -> bool:
+    assert spec.lora is not None and (stored := spec.lora.stored) is not None
+    if output.factors or bool(embedding.whole) != bool(output.whole):
+        return False
+    return not (embedding.whole and output.whole) or np.array_equal(
+        stored[embedding.whole], stored[output.whole]
+    )
+
+
+def _apply(spec: ModelSpec, name: str, read_base: Any, change: _Change) -> Tensor:
+    lora = spec.lora
+    assert lora is not None and lora.stored is not None
+    tensor: Tensor = lora.stored[change.whole] if change.whole else read_base()
+    vocabulary = spec.config.get_text_config().vocab_size
+    if _is(name.replace(".bias", ".weight"), _EMBEDDINGS + _OUTPUT_LAYERS) and len(tensor) < vocabulary:
+        tensor = fresh.grown(spec.config, spec.seed, name, tensor, vocabulary)
+    if change.rows:
+        tensor = tensor.astype(np.float32)
+        tensor[list(lora.token_ids)] = lora.stored[change.rows]
+    if change.factors:
+        down, up = (
+            lora.stored[change.factors.replace("lora_A", f"lora_{x}")].astype(np.float32) for x in "AB"
+        )
+        delta = lora.scale * (up @ down)
+        transposed = spec.config.model_type in ("gpt2", "openai-gpt", "imagegpt") and not _is(
+            name, _OUTPUT_LAYERS
+        )
+        tensor = tensor.astype(np.float32) + (delta.T if transposed else delta)
+    return tensor

@@ -1,0 +1,85 @@
+"""Which files in an output folder are crosstune's to replace, and copies of those that are also inputs."""
+
+import filecmp
+import itertools
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from crosstune.storage.card import CARD, CARD_MARK
+from crosstune.storage.store import Store
+
+RUN_FILE, METRICS_FILE = "run.yaml", "metrics.jsonl"
+RUN_MARK = "# Written by crosstune."
+
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_MODEL_FILES = {"config.json", "generation_config.json", "adapter_config.json", "base_config.json"}
+_MODEL_FILES |= {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
+_MODEL_FILES |= {"chat_template.jinja"}
+
+
+def is_weights(name: str) -> bool:
+    return _WEIGHTS.fullmatch(name) is not None
+
+
+def is_model_file(name: str) -> bool:
+    return name in _MODEL_FILES or is_weights(name)
+
+
+def holds_a_run(store: Store) -> bool:
+    return (store.read(RUN_FILE) or b"").startswith(RUN_MARK.encode())
+
+
+def publish_model(store: Store, staged: Path) -> None:
+    """Put a staged model at the top of `store`, and remove what would be loaded in its place."""
+    new, present = {path.name for path in staged.iterdir()}, store.names()
+    ours = CARD_MARK.encode() in (store.read(CARD) or b"") or holds_a_run(store)
+    for name in new.intersection(present):
+        # The user's own README, or a vocab.txt that tokenizer.json makes needless, stays as it is.
+        if not is_model_file(name) and CARD_MARK.encode() not in (store.read(name) or b""):
+            (staged / name).unlink()
+    store.publish_files(staged)
+    for name in present:
+        if name not in new and is_model_file(name) and (ours or is_weights(name)):
+            store.remove(name)
+
+
+def back_up(path: Path, output_dir: Path) -> Path | None:
+    """If writing `output_dir` would replace the input `path`, copy it and return the copy.
+
+    A copy is never overwritten: one with the same content is used again, and otherwise a new name is.
+    """
+    if not path.exists() or not output_dir.is_dir():
+        return None
+    if path.is_dir():
+        if not path.samefile(output_dir) or not any(is_model_file(file.name) for file in path.iterdir()):
+            return None
+        files = [
+            f for f in path.iterdir() if is_model_file(f.name) or f.name in ("vocab.txt", "tokenizer.model")
+        ]
+        return _copy(files, (path / f"original{suffix}" for suffix in _suffixes()), as_folder=True)
+    if not path.parent.samefile(output_dir) or not (
+        is_model_file(path.name) or path.name in (RUN_FILE, METRICS_FILE)
+    ):
+        return None
+    return _copy(
+        [path], (path.with_stem(f"{path.stem}.original{suffix}") for suffix in _suffixes()), as_folder=False
+    )
+
+
+def _suffixes() -> Iterable[str]:
+    return itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+
+
+def _copy(files: list[Path], names: Iterable[Path], *, as_folder: bool) -> Path:
+    for name in names:
+        copies = [name / file.name if as_folder else name for file in files]
+        if not name.exists():
+            copies[0].parent.mkdir(exist_ok=True)
+            for file, copy in zip(files, copies, strict=True):
+                shutil.copyfile(file, copy)
+            break
+        if all(c.is_file() and filecmp.cmp(f, c, shallow=False) for f, c in zip(files, copies, strict=True)):
+            break
+    return name
