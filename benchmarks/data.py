@@ -129,8 +129,8 @@ def measure(title: str, job, *arguments, repeats: int) -> dict:
     best = min(results, key=lambda result: result["seconds"])
     detail = f"fill {best['fill']:.3%}" if "fill" in best else f"{best['tokens']:,} tokens"
     print(
-        f"  {title:<22}{best['count']:>10,} in {best['seconds']:6.2f} s {best['count'] / best['seconds']:>12,.0f}/s"
-        f"  peak {best['megabytes']:6,.0f} MB  {detail}",
+        f"  {title:<22}{best['count']:>10,} in {best['seconds']:6.2f} s"
+        f" {best['count'] / best['seconds']:>12,.0f}/s  peak {best['megabytes']:6,.0f} MB  {detail}",
         flush=True,
     )
     return best

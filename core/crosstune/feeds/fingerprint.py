@@ -159,13 +159,15 @@ class _Walk:
             return
         parts = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), closure]
         self._sequence("function", parts)
-        for instruction in _instructions(function.__code__):
+        instructions = list(_instructions(function.__code__))
+        for at, instruction in enumerate(instructions):
             name, operation = instruction.argval, instruction.opname
             if operation in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__:
                 self.add(function.__globals__[name])
             elif operation == "IMPORT_NAME":
                 # An import that has not run yet can't be followed without running it.
-                if not _is_pure(name):
+                is_relative = instructions[at - 2].argval != 0
+                if is_relative or not _is_pure(name):
                     raise Opaque(f"the import of {name or 'a module'} in {function.__qualname__}")
             elif instruction.opcode in dis.hasname and name in _IMPURE_NAMES:
                 raise Opaque(f"`{name}` in {function.__qualname__}")

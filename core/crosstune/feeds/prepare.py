@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from itertools import chain
 
 import attrs
 import numpy as np
@@ -29,7 +28,8 @@ logger = logging.getLogger(__name__)
 
 def training_rows(options: FeedOptions) -> Iterator[SourceRow]:
     """One pass over `dataset`, with its transforms applied."""
-    return chain.from_iterable([source.rows() for source in _training_sources(options)])
+    for source in _training_sources(options):
+        yield from source.rows()
 
 
 def packer_splits(options: FeedOptions, backend: str | None = None) -> bool:

@@ -61,7 +61,7 @@ class StreamFeed:
 
     def start(self) -> None:
         """Make the first step now, so that faults in the data show, and are reported, before training."""
-        steps = self._steps({})
+        steps = self._steps({}, untold_from=1)
         self._started = itertools.chain([next(steps)], steps)
 
     def steps(self, position: Mapping[str, Any] | None = None) -> Iterator[Step]:
@@ -83,11 +83,12 @@ class StreamFeed:
         skip = self._sources[source].skip_bad_rows
         return tokenised(rows, self._encoder, report, source=source, skip_bad_rows=skip)
 
-    def _steps(self, position: Mapping[str, Any]) -> Iterator[Step]:
+    def _steps(self, position: Mapping[str, Any], untold_from: float = 0) -> Iterator[Step]:
+        """`untold_from` is the first window whose counts nobody else will show."""
         reports = self.reports = self._new_reports()
-        first_pass, judge = True, not position
+        judge = not position
         for epoch in itertools.count(position.get("epoch", 0)):
-            packed = self._epoch(epoch, position, reports, judge=judge, tell=first_pass)
+            packed = self._epoch(epoch, position, reports, judge=judge, untold_from=untold_from)
             if (ahead := next(packed, None)) is None:
                 raise UserError(
                     f"The stream has no samples for epoch {epoch + 1}. Each pass over a source must give its "
@@ -99,10 +100,16 @@ class StreamFeed:
                 after = ahead.position if ahead else {"epoch": epoch + 1}
                 yield Step([sample for row in rows for sample in row.samples], epoch, not ahead, after)
             # Later epochs would count the same rows again.
-            position, reports, first_pass, judge = {}, self._new_reports(), False, False
+            position, reports, judge, untold_from = {}, self._new_reports(), False, math.inf
 
     def _epoch(
-        self, epoch: int, position: Mapping[str, Any], reports: list[Report], *, judge: bool, tell: bool
+        self,
+        epoch: int,
+        position: Mapping[str, Any],
+        reports: list[Report],
+        *,
+        judge: bool,
+        untold_from: float,
     ) -> Iterator[_Packed]:
         first, skip, expected = position.get("window", 0), position.get("offset", 0), position.get("digest")
         drawn = itertools.islice(self._mixed(reports), first * WINDOW_ROWS, None)
@@ -119,7 +126,7 @@ class StreamFeed:
                     "give other tokens. Restore the data, or start a new run."
                 )
             packed = self._packed(samples, generator(self._batching.seed, "window", epoch, window), reports)
-            if tell and window:
+            if window >= untold_from:
                 _tell_news(reports, known)
             for offset in range(skip, len(packed)):
                 yield _Packed(
@@ -190,7 +197,7 @@ def _judge(unjudged: dict[int, int], rows: list[_Drawn], reports: list[Report]) 
 
 
 def _tell_news(reports: list[Report], known: list[set[str]]) -> None:
-    """The reports were shown after the first window, so what first happens later is told as it happens."""
+    """The reports are shown once, before training, so what first happens later is told as it happens."""
     for report, old in zip(reports, known, strict=True):
         for what, amount in report.counts.items():
             if what not in old:

@@ -61,7 +61,9 @@ class Files:
         return [[_digest(f), f.format, f.text_unit, build_component("source", f.format)] for f in self.files]
 
     def stamp(self) -> Any:
-        return [file.filesystem.info(file.path) for file in self.files]
+        # Not all of `info`: the address that a URL redirects to may be signed anew each time.
+        infos = [file.filesystem.info(file.path) for file in self.files]
+        return [[info.get(key) for key in ("size", "mtime", "created", "ETag", "etag")] for info in infos]
 
 
 @attrs.frozen

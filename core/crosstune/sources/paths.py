@@ -72,6 +72,8 @@ def find_files(path: str, format: str | None, split: str | None, evaluation: boo
             found = [name for name, info in matches.items() if info["type"] != "directory"]
             if not found:
                 raise UserError(f"No file matches {path}.")
+        elif on_web:
+            raise UserError(f"There is no file at {path}, or its server can't be reached or refuses it.")
         else:
             raise UserError(f"There is no file or folder {path}.{near_files(path)}")
     except UserError:
@@ -134,6 +136,8 @@ def _of_split(path: str, root: str, names: list[str], split: str | None, evaluat
     if split is None:
         available = [name for name in _SPLIT_WORDS if files_of(name)]
         if len(available) < 2:
+            if available and available != ["train"] and not evaluation:
+                logger.warning("%s: training on all its files, those named for %s too.", path, available[0])
             return names
         split = default_split(available, evaluation) or "train"
         logger.warning("%s holds files for %s; reading those for %s.", path, " and ".join(available), split)
