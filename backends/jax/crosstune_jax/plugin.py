@@ -1,1 +1,45 @@
-"""What the JAX backend registers. Importing this imports no framework."""
+"""What the jax backend registers. Every entry is a reference, so listing them imports no framework."""
+
+from pathlib import Path
+
+from crosstune import Registry, hookimpl
+
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "smollm3", "gpt2"]
+FAMILIES += ["bert", "roberta", "distilbert"]
+
+ENTRIES = {
+    "collator": {"default": "collator:Buckets"},
+    "attention": {"blockwise": "attention_blockwise:Blockwise"},
+    "optimizer": {"adamw": "optimizer:adamw"},
+    "model": {family: f"models.families:{family}" for family in FAMILIES},
+}
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+GOOGLE = "0x1ae0"
+TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+"""PCI ids. Google's network and disk controllers, which every cloud machine has, are not among them."""
+
+
+def tpu_is_attached() -> bool:
+    """Found on the PCI bus, so without jax and without asking a metadata service."""
+    try:
+        return any(
+            vendor.read_text().strip() == GOOGLE
+            and vendor.with_name("device").read_text().strip() in TPU_CHIPS
+            for vendor in PCI_DEVICES.glob("*/vendor")
+        )
+    except OSError:
+        return False
+
+
+def priority() -> int:
+    return 20 if tpu_is_attached() else 5
+
+
+@hookimpl
+def register(registry: type[Registry]) -> None:
+    metadata = {"requires": ["jax", "flax", "optax"], "install": 'pip install ".[jax]"', "priority": priority}
+    registry.do_register("backend", "crosstune_jax.backend:JaxBackend", "jax", metadata)
+    for category, references in ENTRIES.items():
+        for name, reference in references.items():
+            registry.do_register(category, f"crosstune_jax.{reference}", name, backend="jax")

@@ -1,0 +1,85 @@
+"""The seam for attention kernels, and the one definition of which token sees which."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from crosstune_jax.models.architecture import Architecture
+from crosstune_jax.sharding import TENSOR, on_each_device
+
+NO_WINDOW = 2**30
+MASKED = -1e30
+"""The score of a hidden key. It is finite, so a block in which a query sees nothing gives no NaN."""
+
+
+class Scope(NamedTuple):
+    """What decides, in one row of T tokens, which see which."""
+
+    ends: Array
+    """[T]"""
+    positions: Array
+    """[T]"""
+    window: Array
+    """[]"""
+
+
+class Kernel(Protocol):
+    """An entry of the category `attention`. Its methods run on one device, for one row of T tokens."""
+
+    multiple: int
+    """T is always a multiple of this."""
+
+    def __init__(self, architecture: Architecture) -> None: ...
+
+    def why_not(self, platform: str) -> str | None:
+        """Why it can't run this architecture on this kind of device; None if it can."""
+
+    def plan(self, scope: Scope) -> Any:
+        """Arrays that all the layers with this window can share."""
+
+    def __call__(self, q: Array, k: Array, v: Array, plan: Any, key: Array | None) -> Array:
+        """Scaled queries [T, heads, size], and keys and values [T, kv_heads, size] -> [T, heads, size].
+
+        `key` is given when attention dropout applies.
+        """
+
+
+def attend(kernel: Kernel, q: Array, k: Array, v: Array, plan: Any, key: Array | None) -> Array:
+    """Run `kernel` on R rows. Each device has its own rows and heads, and so skips its own blocks."""
+    keys = None if key is None else jax.random.split(key, (len(k), 1, k.shape[2]))
+
+    def one(row: Any) -> Array:
+        (q, k, v, keys), plan = row
+        return kernel(q, k, v, plan, None if keys is None else keys[0, 0])
+
+    def local(divided: Any, plan: Any) -> Array:
+        if len(divided[0]) == 1:
+            return one(jax.tree.map(lambda array: array.reshape(array.shape[1:]), (divided, plan)))[None]
+        return jax.lax.map(one, (divided, plan))  # type: ignore[no-any-return]
+
+    return on_each_device(local, (None, TENSOR), k.shape[1:3])((q, k, v, keys), plan)
+
+
+def sees(q: Array, k: Array, q_scope: Scope, k_scope: Scope, causal: bool) -> Array:
+    """Whether the tokens stored at `q` see those stored at `k`. The scopes are theirs; all broadcast."""
+    if not causal:
+        return q_scope.ends == k_scope.ends
+    return (k <= q) & (q < k_scope.ends) & (q_scope.positions - k_scope.positions < q_scope.window)
+
+
+def live_blocks(scope: Scope, size: int, causal: bool) -> Array:
+    """[T / size, T / size] False where no query of one block sees any key of another."""
+    ends, positions = scope.ends.reshape(-1, size), scope.positions.reshape(-1, size)
+    starts = jnp.arange(len(ends)) * size
+    reaches = starts[:, None] < ends.max(1)
+    if not causal:
+        return reaches & reaches.T
+    near = positions.min(1)[:, None] - positions.max(1) < scope.window
+    return (starts <= starts[:, None]) & reaches & near
+
+
+def listed(live: Array) -> tuple[Array, Array]:
+    """For each row of `live`: its columns with the true ones first, and how many those are."""
+    return jnp.argsort(~live, axis=1, stable=True), live.sum(1)

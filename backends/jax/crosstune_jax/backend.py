@@ -1,0 +1,99 @@
+"""The entry `backend: jax`. It sizes a task, chooses its mesh and kernels, and builds the engine."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+import jax.numpy as jnp
+
+from crosstune import UserError
+from crosstune.backend import Cluster, EngineOptions, Footprint, Task, plan_budget, state_bytes
+from crosstune_jax import cluster as clusters
+from crosstune_jax.engine import JaxEngine, memory_errors
+from crosstune_jax.kernels import choose_kernel
+from crosstune_jax.loading import fill, move_into, outline, place
+from crosstune_jax.models.model import Model
+from crosstune_jax.models.weight import Weight, weights
+from crosstune_jax.sharding import FSDP, REPLICATED_SHARE, TENSOR, axis_sizes, make_mesh
+from crosstune_jax.step import Step
+
+CPU_ACTIVATIONS = 2 * 2**30
+"""By the core's estimate, which is twice what the layers keep here."""
+CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024
+"""Targets whose logits exist at once."""
+
+
+class JaxBackend:
+    def launch(self, options: EngineOptions, arguments: Sequence[str]) -> int | None:
+        """One process drives all the devices of its machine."""
+        return None
+
+    def connect(self, options: EngineOptions) -> Cluster:
+        return clusters.describe(clusters.find_devices(options), options)
+
+    def load(self, task: Task, cluster: Cluster) -> JaxEngine:
+        step, _ = _outline(task, cluster, clusters.find_devices(task.options), present=True)
+        with memory_errors():
+            model = fill(step.model, task.model)
+            for name, other in step.others.items():
+                fill(other, task.frozen[name])
+        if isinstance(task.model.native, Model):
+            model = move_into(task.model.native, model)
+        if task.adapt_model is not None:
+            task.adapt_model(model)
+        return JaxEngine(attrs.evolve(step, model=model), task.options)
+
+    def plan(self, task: Task, topology: str | None, tokens: int) -> tuple[Cluster, Footprint]:
+        cluster = self.connect(task.options)
+        return cluster, _outline(task, cluster, clusters.find_devices(task.options), present=False)[1]
+
+
+def _outline(
+    task: Task, cluster: Cluster, devices: Sequence[Any], *, present: bool
+) -> tuple[Step, Footprint]:
+    """The step with shapes for weights. Unless `present`, neither stored weights nor devices are touched."""
+    options = task.options
+    if options.load_in_4bit:
+        raise UserError(
+            "`load_in_4bit` needs `--backend torch`. On jax, `precision: bf16` halves the base weights."
+        )
+    bf16 = options.precision == "bf16" or (options.precision == "auto" and cluster.bf16_is_fast)
+    precision, dtype = ("bf16", jnp.bfloat16) if bf16 else ("fp32", jnp.float32)
+    model = outline(task.model, look_at_weights=present)
+    others = {name: outline(spec, look_at_weights=present) for name, spec in task.frozen.items()}
+
+    parameters, trainable = _count(weights(model).values()), _count(model.trained().values())
+    frozen = sum(_count(weights(other).values()) for other in others.values())
+    size = state_bytes(parameters + frozen, trainable, precision)
+    large = cluster.device_memory is not None and size > REPLICATED_SHARE * cluster.device_memory
+    mesh = make_mesh(axis_sizes(options, len(devices), large=large), devices)
+    shards = mesh.shape[FSDP] * mesh.shape[TENSOR]
+    budget = plan_budget(
+        task.model.config,
+        state_bytes=size // shards,
+        device_memory=cluster.device_memory,
+        precision=precision,
+        micro_batch_tokens=options.micro_batch_tokens,
+        gradient_checkpointing=options.gradient_checkpointing,
+        cpu_activations=CPU_ACTIVATIONS,
+    )
+    platform = devices[0].platform
+    for each in (model, *others.values()):
+        place(each, mesh, dtype, trains=each is model)
+        each.kernel = choose_kernel(options.attention, each.architecture, platform, dtype, check=present)
+    chunk = CPU_CHUNK if platform == "cpu" else ACCELERATOR_CHUNK
+    step = Step(
+        model=model,
+        others=others,
+        objective=task.objective,
+        budget=budget,
+        mesh=mesh,
+        dtype=dtype,
+        chunk=chunk,
+    )
+    return step, Footprint(parameters=parameters, trainable=trainable, shards=shards, budget=budget)
+
+
+def _count(counted: Iterable[Weight]) -> int:
+    return sum(math.prod(weight.tensor_shape) for weight in counted for _ in weight.label.tensors())

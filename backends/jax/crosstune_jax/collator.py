@@ -1,0 +1,59 @@
+"""Fixed shapes. One number, the bucket, decides all of a batch's, so each bucket compiles once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import jax
+import numpy as np
+
+from crosstune import UserError
+from crosstune.backend import Batch
+
+jax.tree_util.register_dataclass(
+    Batch, [field.name for field in attrs.fields(Batch) if field.name != "unit"], ["unit"]
+)
+
+
+@attrs.frozen
+class Buckets:
+    """Pads a batch to the smallest bucket that holds it."""
+
+    smallest: int = 128
+    """Every bucket is a multiple of this many tokens."""
+    per_doubling: int = 8
+    """Buckets between one power of two and the next. More waste less, and compile more."""
+
+    def __attrs_post_init__(self) -> None:
+        if min(self.smallest, self.per_doubling) < 1:
+            raise UserError(f"The collator's `smallest` and `per_doubling` must be at least 1, not {self}.")
+
+    def __call__(self, batch: Batch) -> Batch:
+        tokens, targets, sequences = batch.sizes
+        bucket = self.smallest
+        while bucket < tokens or _targets(bucket) < targets or _sequences(bucket) < sequences:
+            stride = 2 ** (bucket.bit_length() - 1) // self.per_doubling
+            bucket += max(stride // self.smallest, 1) * self.smallest
+        return batch.padded(bucket, _targets(bucket), _sequences(bucket))
+
+
+def _targets(bucket: int) -> int:
+    """Room to spare is free, since the head stops at the last real target. A tree can have more than T."""
+    return 2 * bucket
+
+
+def _sequences(bucket: int) -> int:
+    return max(min(bucket, 256), bucket // 8)
+
+
+def stack(batches: Sequence[Batch], multiple: int) -> Batch:
+    """A round as one batch with a leading axis R, in the shape of its largest member."""
+    tokens, targets, sequences = np.max([batch.sizes for batch in batches], axis=0).tolist()
+    padded = [batch.padded(-(-tokens // multiple) * multiple, targets, sequences) for batch in batches]
+    if any(batch.token_type_ids is not None for batch in padded):
+        padded = [attrs.evolve(batch, token_type_ids=_types(batch)) for batch in padded]
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *padded)  # type: ignore[no-any-return]
+
+
+def _types(batch: Batch) -> Any:
+    return np.zeros_like(batch.input_ids) if batch.token_type_ids is None else batch.token_type_ids

@@ -1,0 +1,111 @@
+"""The language-model head, on target positions only and a chunk of them at a time.
+
+The loop stops after the last real target, which is known only at run time. Such a loop can't be
+differentiated, so `backward` differentiates each chunk inside it, and no logits outlive their chunk.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from crosstune.backend import Batch
+from crosstune_jax.models.mode import Mode
+from crosstune_jax.models.model import Model
+from crosstune_jax.models.weight import Values, bind
+from crosstune_jax.sharding import by_replica
+
+Produced = dict[str, Array]
+"""`logprobs`, and perhaps `scores`: each [R, N], or [R, C] for one chunk."""
+
+
+@attrs.frozen(kw_only=True)
+class Head:
+    model: Model
+    hidden: Array
+    """[R, T, width]"""
+    batch: Batch
+    mode: Mode
+    chunk: int
+    """C, the targets whose logits exist at once."""
+    score_logits: Callable[[Array, Mapping[str, Array], Any], Array] | None = None
+    frozen: Mapping[str, tuple[Model, Array]] = attrs.field(factory=dict)
+    """Other models, each with its hidden states."""
+
+    def zeros(self) -> Produced:
+        names = ["logprobs"] if self.score_logits is None else ["logprobs", "scores"]
+        return dict.fromkeys(names, jnp.zeros(self.batch.target_ids.shape))
+
+    def forward(self) -> Produced:
+        def turn(index: Array, produced: Produced) -> Produced:
+            values = self._values({}, self._rows(self.hidden, index), index)
+            return self._stored(produced, values, index)
+
+        return jax.lax.fori_loop(0, self._chunks, turn, self.zeros())  # type: ignore[no-any-return]
+
+    def backward(
+        self, cotangents: Produced, weights: Values, gradients: Values
+    ) -> tuple[Produced, Array, Values]:
+        """What `forward` gives, the gradient of `hidden`, and `gradients` plus that of the head's `weights`."""
+        replicas = jnp.arange(len(self.hidden))[:, None]
+
+        def turn(index: Array, state: tuple[Produced, Array, Values]) -> tuple[Produced, Array, Values]:
+            produced, d_hidden, gradients = state
+            values, pull = jax.vjp(
+                lambda *x: self._values(*x, index), weights, self._rows(self.hidden, index)
+            )
+            d_weights, d_rows = pull({name: self._of(each, index) for name, each in cotangents.items()})
+            d_hidden = by_replica(
+                d_hidden.at[replicas, self._of(self.batch.target_tokens, index)].add(d_rows)
+            )
+            return (
+                self._stored(produced, values, index),
+                d_hidden,
+                jax.tree.map(jnp.add, gradients, d_weights),
+            )
+
+        start = self.zeros(), jnp.zeros_like(self.hidden), gradients
+        return jax.lax.fori_loop(0, self._chunks, turn, start)  # type: ignore[no-any-return]
+
+    def _values(self, weights: Values, rows: Array, index: Array) -> Produced:
+        model = bind(self.model, weights).with_copies() if self.mode.adapter else self.model
+        logits = model.logits(rows, self.mode.at(index))
+        is_target = jnp.arange(logits.shape[-1]) == self._of(self.batch.target_ids, index)[..., None]
+        values = {"logprobs": jnp.where(is_target, logits, 0).sum(-1) - jax.nn.logsumexp(logits, axis=-1)}
+        if (score := self.score_logits) is not None:
+            others = {
+                name: model.with_copies().logits(self._rows(hidden, index), Mode(dtype=self.mode.dtype))
+                for name, (model, hidden) in self.frozen.items()
+            }
+            values["scores"] = jax.vmap(lambda *each: score(*each, jnp))(logits, others).astype(jnp.float32)
+        return values
+
+    @property
+    def _size(self) -> int:
+        return min(self.chunk, self.batch.target_ids.shape[1])
+
+    @property
+    def _chunks(self) -> Array:
+        return -(-(self.batch.target_weights > 0).sum(1).max() // self._size)  # type: ignore[no-any-return]
+
+    def _places(self, index: Array) -> Array:
+        return index * self._size + jnp.arange(self._size)
+
+    def _of(self, per_target: Array, index: Array) -> Array:
+        """[R, N] -> [R, C], with zeros past N."""
+        return jnp.take(per_target, self._places(index), axis=1, mode="fill", fill_value=0)
+
+    def _rows(self, hidden: Array, index: Array) -> Array:
+        """[R, T, width] -> [R, C, width]"""
+        return by_replica(
+            jnp.take_along_axis(hidden, self._of(self.batch.target_tokens, index)[..., None], 1)
+        )
+
+    def _stored(self, produced: Produced, values: Produced, index: Array) -> Produced:
+        return {
+            name: produced[name].at[:, self._places(index)].set(values[name], mode="drop")
+            for name in produced
+        }

@@ -1,0 +1,120 @@
+"""From a `ModelSpec` to a `Model`: first its shapes, which is all that planning needs, and then its values."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from crosstune import UserError
+from crosstune.backend import ModelSpec, Tensor
+from crosstune_jax import lora
+from crosstune_jax.models.architecture import describe
+from crosstune_jax.models.blocks import named_blocks
+from crosstune_jax.models.model import Model
+from crosstune_jax.models.weight import weights
+from crosstune_jax.sharding import AXES, make_mesh, weight_sharding
+from crosstune_jax.tensors import fetch, to_devices
+
+
+def load_model(name_or_folder: str | Path, **overrides: Any) -> Model:
+    """A Hugging Face model as a Flax NNX module, in fp32 on one device. Keywords change its config.
+
+    It is a classifier if it was saved as one or if the family is an encoder, and otherwise a language model.
+    """
+    from transformers import AutoConfig
+
+    source = str(name_or_folder)
+    try:
+        config = AutoConfig.from_pretrained(source, **overrides)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Can't read the config of {source}: {error}") from error
+    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    classifies = classifies or not describe(config, "classes").causal
+    spec = ModelSpec(config=config, head="classes" if classifies else "tokens", source=source)
+    model = outline(spec)
+    place(model, make_mesh(dict.fromkeys(AXES, 1), jax.local_devices()[:1]), jnp.float32)
+    return fill(model, spec)
+
+
+def outline(spec: ModelSpec, *, look_at_weights: bool = True) -> Model:
+    """The model and its adapter with shapes for weights. Whatever can't be run is refused here."""
+    model = Model(describe(spec.config, spec.head), spec.head)
+    model.origin.name_or_path = spec.source or getattr(spec.native, "name_or_path", "")
+    if isinstance(spec.native, Model) and spec.native.origin.adapter is not None:
+        raise UserError(
+            "This model already has an adapter. Save it with `save_pretrained`, and give that folder as `model`."
+        )
+    if spec.lora is not None:
+        shapes, prefix = _shapes(model), model.architecture.prefix
+        if isinstance(spec.native, Model):
+            stored: Callable[[str], Any] = _shapes(spec.native).get
+        elif look_at_weights:
+            stored = lambda name: spec.stored.shapes.get(spec.stored_name(name, prefix) or "")  # noqa: E731
+        else:
+            stored = shapes.get
+        lora.attach(model, spec.lora, [name for name, shape in shapes.items() if stored(name) != shape])
+    return model
+
+
+def place(model: Model, mesh: Mesh, frozen_dtype: Any, *, trains: bool = True) -> None:
+    """Give each weight of an outline its sharding and its dtype, which is fp32 if it is trained."""
+    trained = model.trained() if trains else {}
+    for name, weight in weights(model).items():
+        shape, dtype = weight.get_value().shape, jnp.float32 if name in trained else frozen_dtype
+        weight.set_value(
+            jax.ShapeDtypeStruct(shape, dtype, sharding=weight_sharding(mesh, weight.label, shape))
+        )
+
+
+def fill(model: Model, spec: ModelSpec) -> Model:
+    """Read the starting values of a placed outline straight into their shards."""
+    shapes, prefix = _shapes(model), model.architecture.prefix
+    own = weights(spec.native).values() if isinstance(spec.native, Model) else ()
+    held = {name: (weight, index) for weight in own for index, name in weight.label.tensors()}
+
+    def base(name: str) -> Tensor:
+        if not held:
+            return spec.tensor(name, shapes[name], prefix)
+        old = fetch(held[name][0].get_value(), held[name][1]) if name in held else None
+        return spec.fitted(name, shapes[name], old, prefix)
+
+    def adapter(name: str) -> Tensor:
+        return lora.starting_value(spec, name, shapes[name], base)
+
+    for weight in weights(model).values():
+        weight.set_value(
+            to_devices(weight.label, weight.get_value(), adapter if weight.label.in_adapter else base)
+        )
+    return model
+
+
+def move_into(native: Model, loaded: Model) -> Model:
+    """Make the user's own module the one that trains, keeping whatever they have wrapped its blocks in."""
+    blocks = {block.name: block for block in named_blocks(loaded)}
+    for block in named_blocks(native):
+        if block.name in blocks:
+            _take_attributes(block, blocks[block.name])
+    for own, new in ((native.layers, loaded.layers), (native, loaded)):
+        _take_attributes(
+            own, new, but={name for name, part in vars(own).items() if _stays(part, vars(new).get(name))}
+        )
+    return native
+
+
+def _stays(own: Any, new: Any) -> bool:
+    """Whether both models have this part, in which case its blocks have been renewed where they are."""
+    return isinstance(own, nnx.Module) and new is not None and not isinstance(own, nnx.List)
+
+
+def _take_attributes(own: nnx.Module, new: nnx.Module, but: Collection[str] = ()) -> None:
+    for name, value in vars(new).items():
+        if not name.startswith("_") and name not in but:
+            setattr(own, name, nnx.data(value) if isinstance(value, nnx.Module | nnx.Variable) else value)
+
+
+def _shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    return {name: w.tensor_shape for w in weights(model).values() for _, name in w.label.tensors()}

@@ -1,0 +1,86 @@
+"""Attaches LoRA factors, token rows and trained copies to a model, under the names that PEFT gives them."""
+
+from collections.abc import Callable, Collection
+
+import attrs
+
+from crosstune.backend import ADAPTER_PREFIX, ADAPTER_ROWS, Adapter, Lora, ModelSpec, Modules, Tensor
+from crosstune_jax.models.blocks import Factors, Linear, Norm, Rows, named_blocks
+from crosstune_jax.models.model import Model
+from crosstune_jax.models.weight import Label, Weight, declare, weights
+
+
+def attach(model: Model, lora: Lora, fresh: Collection[str]) -> None:
+    """Declare the adapter's weights. `fresh` names the base tensors that the stored weights don't supply."""
+    blocks = {block.name: block for block in named_blocks(model) if not isinstance(block, Norm)}
+    linears = [block for block in blocks.values() if isinstance(block, Linear)]
+    base, parts = weights(model), model.architecture.parts
+    embedding, output = blocks[parts["embed_tokens"]], blocks.get(parts.get("lm_head", ""))
+    tied = output is not None and output.weight is embedding.weight
+    modules = Modules(
+        tensors=[name for weight in base.values() for _, name in weight.label.tensors()],
+        linear=[
+            name
+            for block in linears
+            for _, name in attrs.evolve(block.weight.label, name=block.name).tensors()
+        ],
+        embedding=embedding.name,
+        output_layer=None if output is None else output.name,
+        tied=tied,
+        base_prefix=model.architecture.prefix,
+        fresh=fresh,
+        transposed=model.architecture.transposed,
+    )
+    model.origin.adapter = adapter = lora.resolve(modules)
+
+    for block in linears:
+        block.factors = _factors(block, adapter)
+    for name in adapter.row_modules:
+        label = Label(f"{ADAPTER_PREFIX}{name}{ADAPTER_ROWS}", (None, None), in_adapter=True)
+        values = declare(label, (len(lora.token_ids), model.architecture.width))
+        blocks[name].rows = Rows(lora.token_ids, values)
+    if output is not None and tied:
+        output.rows = embedding.rows
+    model.copies.extend(copy for weight in base.values() if (copy := _copy(weight, adapter)) is not None)
+
+
+def starting_value(
+    spec: ModelSpec, name: str, shape: tuple[int, ...], base: Callable[[str], Tensor]
+) -> Tensor:
+    """Of one tensor of the adapter. `base` reads a tensor of the base model."""
+    assert spec.lora is not None
+    inner = name.removeprefix(ADAPTER_PREFIX)
+    if name.endswith((".lora_A.weight", ".lora_B.weight")):
+        return spec.adapter_tensor(name, shape)
+    if name.endswith(ADAPTER_ROWS):
+        return spec.adapter_tensor(
+            name, base(f"{inner.removesuffix(ADAPTER_ROWS)}.weight")[list(spec.lora.token_ids)]
+        )
+    return spec.adapter_tensor(name, base(inner))
+
+
+def _factors(block: Linear, adapter: Adapter) -> Factors | None:
+    stack, lora = block.weight.label.layers, adapter.lora
+    if not any(block.name.format(layer) in adapter.targets for layer in stack or [None]):
+        return None
+    # A layer that isn't a target holds zeros in both factors. Each then has no gradient, so they stay zero.
+    layers = stack and tuple(i if block.name.format(i) in adapter.targets else None for i in stack)
+    outputs, inputs = block.weight.tensor_shape[:: -1 if block.transposed else 1]
+
+    def factor(letter: str, axes: tuple[str | None, ...], shape: tuple[int, int]) -> Weight:
+        name = f"{ADAPTER_PREFIX}{block.name}.lora_{letter}.weight"
+        return declare(Label(name, axes, layers, in_adapter=True), shape)
+
+    a = factor("A", (None, block.axes[1]), (lora.rank, inputs))
+    b = factor("B", (block.axes[0], None), (outputs, lora.rank))
+    return Factors(a, b, lora.scale, lora.dropout)
+
+
+def _copy(weight: Weight, adapter: Adapter) -> Weight | None:
+    label = weight.label
+    trained = [index for index, name in label.tensors() if adapter.trains_whole(name)]
+    if not trained:
+        return None
+    layers = label.layers and tuple(trained)
+    copy = Label(f"{ADAPTER_PREFIX}{label.name}", label.axes, layers, in_adapter=True, replaces=label.name)
+    return declare(copy, weight.tensor_shape)

@@ -1,0 +1,1 @@
+"""One transformer in Flax NNX, and the short descriptions that make it each family."""

@@ -1,0 +1,120 @@
+"""Linear layers, embeddings and norms, with the places where an adapter attaches."""
+
+import attrs
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from crosstune_jax.models.architecture import Architecture
+from crosstune_jax.models.mode import Mode, keep
+from crosstune_jax.models.weight import Label, Weight, declare
+from crosstune_jax.sharding import FSDP, TENSOR, by_replica
+
+Layers = tuple[int, ...] | None
+"""The layers that a block is stacked over, if it is."""
+
+
+class Factors(nnx.Module):
+    """LoRA's update to one linear layer."""
+
+    def __init__(self, a: Weight, b: Weight, scale: float, dropout: float) -> None:
+        self.a, self.b, self.scale, self.dropout = a, b, scale, dropout
+
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        low = keep(product(mode.dropout(x, self.dropout), self.a[...], mode))
+        return product(low * self.scale, self.b[...], mode)
+
+
+class Rows(nnx.Module):
+    """Trained rows that stand in for some of a frozen vocabulary matrix."""
+
+    def __init__(self, ids: tuple[int, ...], values: Weight) -> None:
+        self.ids, self.values = ids, values
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self,
+        name: str,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool,
+        layers: Layers = None,
+        transposed: bool = False,
+        axes: tuple[str | None, str | None] = (TENSOR, FSDP),
+    ) -> None:
+        """`axes` are the mesh axes that divide the outputs and the inputs."""
+        self.name, self.transposed, self.axes = name, transposed, axes
+        order = slice(None, None, -1 if transposed else 1)
+        self.weight = declare(Label(f"{name}.weight", axes[order], layers), (outputs, inputs)[order])
+        self.bias = declare(Label(f"{name}.bias", (None,), layers), (outputs,)) if bias else None
+        self.factors: Factors | None = nnx.data(None)
+        self.rows: Rows | None = nnx.data(None)
+
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        """[R, T, inputs] -> [R, T, outputs]"""
+        y = product(x, self.weight[...].T if self.transposed else self.weight[...], mode)
+        if mode.adapter and self.rows is not None:
+            y = y.at[..., jnp.array(self.rows.ids)].set(product(x, self.rows.values[...], mode))
+        if self.bias is not None:
+            y += self.bias[...].astype(y.dtype)
+        if mode.adapter and self.factors is not None:
+            y += self.factors(x, mode)
+        return keep(by_replica(y, last=TENSOR if self.axes[0] == TENSOR else None))
+
+
+class Embedding(nnx.Module):
+    def __init__(self, name: str, rows: int, width: int, padding_id: int | None = None, scale: float = 1.0):
+        self.name, self.scale = name, scale
+        self.padding_id = None if padding_id is None else padding_id % rows
+        self.weight = declare(Label(f"{name}.weight", (TENSOR, FSDP)), (rows, width))
+        self.rows: Rows | None = nnx.data(None)
+
+    def __call__(self, ids: Array, mode: Mode) -> Array:
+        """[R, T] -> [R, T, width]"""
+        x = by_replica(self.weight[...][ids]).astype(jnp.float32)
+        if mode.adapter and self.rows is not None:
+            matches = ids[..., None] == jnp.array(self.rows.ids)
+            x = jnp.where(matches.any(-1, keepdims=True), self.rows.values[...][matches.argmax(-1)], x)
+        if self.padding_id is not None:
+            x = jnp.where(ids[..., None] == self.padding_id, jax.lax.stop_gradient(x), x)
+        return x * self.scale
+
+
+class Norm(nnx.Module):
+    def __init__(self, name: str, width: int, architecture: Architecture, layers: Layers = None) -> None:
+        self.name, self.kind, self.epsilon = name, architecture.norm, architecture.epsilon
+        label = Label(f"{name}.weight", (None,), layers)
+        self.weight = declare(label, (width,))
+        self.bias = (
+            declare(attrs.evolve(label, name=f"{name}.bias"), (width,)) if self.kind == "layer" else None
+        )
+
+    def __call__(self, x: Array, mode: Mode) -> Array:
+        x, weight = x.astype(jnp.float32), self.weight[...].astype(jnp.float32)
+        if self.kind == "layer":
+            x -= x.mean(-1, keepdims=True)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        x *= 1 + weight if self.kind == "rms_plus_one" else weight
+        return x if self.bias is None else x + self.bias[...]
+
+
+def named_blocks(module: nnx.Module) -> list[Linear | Embedding | Norm]:
+    """The blocks that transformers has a name for, however deeply they are wrapped."""
+    return [node for _, node in nnx.iter_graph(module) if isinstance(node, Linear | Embedding | Norm)]
+
+
+def through(block: nnx.Module | None, x: Array, mode: Mode) -> Array:
+    """`x` after a block that the family may not have."""
+    return x if block is None else block(x, mode)
+
+
+def product(x: Array, matrix: Array, mode: Mode) -> Array:
+    """[..., inputs] and [outputs, inputs] -> [..., outputs]"""
+    return jnp.einsum("...i,oi->...o", x.astype(mode.dtype), matrix.astype(mode.dtype))
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)

@@ -1,0 +1,240 @@
+"""The whole model: embeddings, the layers under `scan`, and a head. R rows of T tokens run at once."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import attrs
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from crosstune.backend import Adapter, write_weights
+from crosstune_jax.attention import NO_WINDOW, Kernel, Scope, attend
+from crosstune_jax.attention_blockwise import Blockwise
+from crosstune_jax.models.architecture import ACTIVATIONS, Architecture, LayerKind
+from crosstune_jax.models.blocks import Embedding, Linear, Norm, soft_cap, through
+from crosstune_jax.models.layer import Layer
+from crosstune_jax.models.mode import KEPT, Mode
+from crosstune_jax.models.rope import Rotation
+from crosstune_jax.models.weight import Weight, bind, weights
+from crosstune_jax.sharding import by_replica
+from crosstune_jax.tensors import to_host
+
+T = TypeVar("T")
+
+
+class Tokens(NamedTuple):
+    """The fields of a `Batch` that the body reads, each [R, T]."""
+
+    input_ids: Array
+    position_ids: Array
+    ends: Array
+    token_type_ids: Array | None = None
+
+
+@attrs.define(eq=False)
+class Origin:
+    """Hashed by identity, so that jit accepts the module that holds it."""
+
+    name_or_path: str = ""
+    adapter: Adapter | None = None
+
+
+class Model(nnx.Module):
+    """A language model or a classifier. A part that the family or the head doesn't have is None."""
+
+    def __init__(self, architecture: Architecture, head: str) -> None:
+        a, config, names = architecture, architecture.config, architecture.parts
+
+        def embedding(part: str, key: str, padding_id: int | None = None) -> Embedding | None:
+            return (
+                Embedding(names[part], getattr(config, key), a.width, padding_id) if part in names else None
+            )
+
+        def norm(part: str) -> Norm | None:
+            return Norm(names[part], a.width, a) if part in names else None
+
+        def head_part(part: str, outputs: int, of: str, **more: Any) -> Linear | None:
+            present = part in names and head == of
+            return Linear(names[part], a.width, outputs, bias=part in a.biased, **more) if present else None
+
+        self.architecture, self.origin = a, Origin()
+        self.kernel: Kernel = Blockwise(a)
+        self.embed_tokens = Embedding(
+            names["embed_tokens"], config.vocab_size, a.width, a.padding_id, a.embedding_scale
+        )
+        padding = a.padding_id if a.positions_skip_padding else None
+        self.embed_positions = embedding("embed_positions", "max_position_embeddings", padding)
+        self.embed_types = embedding("embed_types", "type_vocab_size")
+        self.embed_norm = norm("embed_norm")
+        self.layers = Layer(a)
+        self.norm = norm("norm")
+        self.lm_head = nnx.data(head_part("lm_head", config.vocab_size, of="tokens"))
+        self.pooler = nnx.data(head_part("pooler", a.width, of="classes", axes=(None, None)))
+        self.classifier = nnx.data(
+            head_part("classifier", config.num_labels, of="classes", axes=(None, None))
+        )
+        if self.lm_head is not None and config.tie_word_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+        self.copies: nnx.List[Weight] = nnx.List()
+        """An adapter's trained copies of whole weights. The originals stay, for the reference model."""
+
+    @property
+    def config(self) -> Any:
+        return self.architecture.config
+
+    @property
+    def name_or_path(self) -> str:
+        return self.origin.name_or_path
+
+    def __call__(self, input_ids: Any, token_type_ids: Any = None) -> Array:
+        """Unpadded sequences [..., T] -> logits [..., T, vocabulary], or [..., classes]. No dropout."""
+        *rows, length = np.shape(input_ids)
+        extra = -length % self.kernel.multiple
+
+        def padded(array: Any) -> Array:
+            return jnp.pad(jnp.asarray(array).reshape(-1, length), ((0, 0), (0, extra)))
+
+        ids, place = padded(input_ids), jnp.arange(length + extra)
+        positions, ends = jnp.where(place < length, place, 0), jnp.maximum(place + 1, length)
+        types = None if token_type_ids is None else padded(token_type_ids)
+        tokens = Tokens(ids, jnp.broadcast_to(positions, ids.shape), jnp.broadcast_to(ends, ids.shape), types)
+        model, mode = self.with_copies(), Mode()
+        with jax.default_matmul_precision("highest"):
+            hidden = model.body(tokens, mode)[:, :length]
+            if self.lm_head is not None:
+                return model.logits(hidden, mode).reshape(*rows, length, -1)
+            pad = self.config.pad_token_id
+            last = (place * (ids != (-1 if pad is None else pad)))[:, :length].max(-1, keepdims=True)
+            return model.classify(hidden, last * self.architecture.causal, mode).reshape(*rows, -1)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write a folder that transformers loads; with an adapter, one that PEFT loads."""
+        folder, adapter = Path(folder), self.origin.adapter
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = (t for w in self.trained().values() for t in to_host(w.label, w.get_value()))
+        write_weights(folder, tensors, "model" if adapter is None else "adapter_model")
+        if adapter is None:
+            self.config.save_pretrained(folder)
+        else:
+            fields = {
+                "peft_type": "LORA",
+                "base_model_name_or_path": self.name_or_path,
+                **adapter.peft_fields(),
+            }
+            (folder / "adapter_config.json").write_text(json.dumps(fields, indent=2), encoding="utf-8")
+
+    def trained(self) -> dict[str, Weight]:
+        """The adapter's weights if there is one, and otherwise all."""
+        adapted = self.origin.adapter is not None
+        return {name: w for name, w in weights(self).items() if w.label.in_adapter == adapted}
+
+    def with_copies(self) -> "Model":
+        """This model with the adapter's trained copies in place of their originals."""
+        originals, values = weights(self), {}
+        for copy in self.copies:
+            assert copy.label.replaces is not None
+            original, value = originals[copy.label.replaces], copy.get_value()
+            if copy.label.layers != original.label.layers:
+                value = original[...].astype(value.dtype).at[jnp.array(copy.label.layers)].set(value)
+            values[copy.label.replaces] = value
+        return bind(self, values) if values else self
+
+    def body(self, tokens: Tokens, mode: Mode) -> Array:
+        """The last hidden states [R, T, width]."""
+        a, positions = self.architecture, tokens.position_ids
+        rotation = self.rotations(positions, _root_lengths(positions))
+
+        def plan(kind: LayerKind) -> Any:
+            window = jnp.full(len(positions), kind.window or NO_WINDOW)
+            return jax.vmap(self.kernel.plan)(Scope(tokens.ends, positions, window))
+
+        plans = by_layer([attrs.evolve(kind, rope=None) for kind in a.kinds], plan)
+
+        def run(layer: Layer, x: Array, index: Array, mode: Mode) -> Array:
+            q, k, v = layer.before_attention(x, index, rotation(index), mode)
+            key = mode.key() if mode.training and a.dropouts.attention else None
+            return by_replica(layer.after_attention(x, attend(self.kernel, q, k, v, plans(index), key), mode))
+
+        return through(self.norm, self.scan(run, self.embed(tokens, mode), mode), mode)
+
+    def embed(self, tokens: Tokens, mode: Mode) -> Array:
+        a, (ids, positions, _, types) = self.architecture, tokens
+        x = self.embed_tokens(ids, mode)
+        if self.embed_types is not None:
+            x += self.embed_types(jnp.zeros_like(ids) if types is None else types, mode)
+        elif a.types_are_tokens and types is not None:
+            x += self.embed_tokens(types, mode)
+        if a.positions_skip_padding:
+            counts = ids != a.padding_id
+            before = jnp.cumsum(counts, axis=1) - counts
+            earlier = before - jnp.take_along_axis(before, _roots(positions), axis=1)
+            positions = (earlier + 1) * counts + a.padding_id
+        if self.embed_positions is not None:
+            x += self.embed_positions(positions, mode)
+        return mode.dropout(through(self.embed_norm, x, mode), a.dropouts.embedding)
+
+    def rotations(self, positions: Array, lengths: Array) -> Callable[[Array], Rotation | None]:
+        """A layer's index -> its rotation."""
+        ropes = [kind.rope for kind in self.architecture.kinds]
+        tables = {rope: rope.rotation(positions, lengths) for rope in dict.fromkeys(ropes) if rope}
+        if not tables:
+            return lambda index: None
+        cos, sin = next(iter(tables.values()))
+        return by_layer(ropes, lambda rope: tables.get(rope) or (jnp.ones_like(cos), jnp.zeros_like(sin)))
+
+    def scan(self, run: Callable[[Layer, T, Array, Mode], T], carry: T, mode: Mode) -> T:
+        """`carry = run(layer, carry, index, mode)` for each layer. One layer is compiled, however many run."""
+        graph, stack = nnx.split(self.layers)
+        mode = mode.fork()
+
+        def turn(carry: T, sliced: tuple[Any, Array]) -> tuple[T, None]:
+            state, index = sliced
+            return run(nnx.merge(graph, state), carry, index, mode.at(index)), None
+
+        policy = jax.checkpoint_policies.save_only_these_names(*([] if mode.recompute else [KEPT]))
+        turn = jax.checkpoint(turn, prevent_cse=False, policy=policy)
+        return jax.lax.scan(turn, carry, (stack, jnp.arange(self.architecture.depth)))[0]
+
+    def logits(self, hidden: Array, mode: Mode) -> Array:
+        """[R, C, width] -> fp32 [R, C, vocabulary]"""
+        return soft_cap(through(self.lm_head, hidden, mode).astype(jnp.float32), self.architecture.logit_cap)
+
+    def classify(self, hidden: Array, pool_tokens: Array, mode: Mode) -> Array:
+        """[R, T, width] and [R, S] -> fp32 [R, S, classes]"""
+        a = self.architecture
+        x = jnp.take_along_axis(hidden, pool_tokens[..., None], axis=1)
+        if self.pooler is not None:
+            x = ACTIVATIONS[a.pooler_activation](self.pooler(mode.dropout(x, a.dropouts.before_pooler), mode))
+        return through(self.classifier, mode.dropout(x, a.dropouts.before_classifier), mode).astype(
+            jnp.float32
+        )
+
+
+def by_layer(kinds: Sequence[T], make: Callable[[T], Any]) -> Callable[[Array], Any]:
+    """A layer's traced index -> what `make` gave for its kind. Each distinct kind is made once."""
+    distinct = list(dict.fromkeys(kinds))
+    made = [make(kind) for kind in distinct]
+    if len(made) == 1:
+        return lambda index: made[0]
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *made)
+    choices = jnp.array([distinct.index(kind) for kind in kinds])
+    return lambda index: jax.tree.map(lambda array: array[choices[index]], stacked)
+
+
+def _roots(positions: Array) -> Array:
+    """[R, T] Where each token's sequence, or its tree, starts."""
+    return jax.lax.cummax(jnp.where(positions == 0, jnp.arange(positions.shape[1]), 0), axis=1)
+
+
+def _root_lengths(positions: Array) -> Array:
+    """[R, T] The length of each token's sequence; in a tree, that of the longest."""
+
+    def one(positions: Array, roots: Array) -> Array:
+        return jnp.zeros_like(positions).at[roots].max(positions + 1)[roots]
+
+    return jax.vmap(one)(positions, _roots(positions))

@@ -1,0 +1,44 @@
+"""The reference: plain transformers with eager attention, one sequence at a time."""
+
+import pytest
+
+from crosstune.backend import ModelSpec
+
+torch = pytest.importorskip("torch")
+
+
+def saved_model(folder, config, head="tokens", seed=0):
+    """A transformers model with every weight off its usual value, and the spec of its saved copy."""
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    torch.manual_seed(seed)
+    auto = AutoModelForCausalLM if head == "tokens" else AutoModelForSequenceClassification
+    model = auto.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.15 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return model, ModelSpec(config=config, head=head, source=str(folder))
+
+
+def logits(model, sequence):
+    types = sequence.token_type_ids
+    more = {} if types is None else {"token_type_ids": torch.tensor(types)[None].long()}
+    return model(input_ids=torch.tensor(sequence.input_ids)[None].long(), **more).logits[0]
+
+
+def logprobs(model, sequence):
+    labels = torch.tensor(sequence.labels[1:]).long()
+    return -torch.nn.functional.cross_entropy(logits(model, sequence)[:-1], labels, reduction="none")[
+        labels >= 0
+    ]
+
+
+def all_logprobs(model, samples):
+    return torch.cat([logprobs(model, sequence) for sample in samples for sequence in sample.sequences])
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: w.grad.numpy() for name, w in model.named_parameters() if w.grad is not None}

@@ -1,0 +1,119 @@
+import attrs
+import numpy as np
+import pytest
+from transformers import AutoConfig
+
+from crosstune import UserError
+from crosstune.backend import SHARED_FAMILIES, ModelSpec
+from crosstune_jax.plugin import FAMILIES as REGISTERED
+from tests.jax_backend import reference
+from tests.jax_backend.cases import (
+    DECODERS,
+    ENCODERS,
+    FAMILIES,
+    PAD,
+    assert_close,
+    batch_of,
+    branching_ids,
+    first_gradients,
+    make_engine,
+    random_ids,
+    sample,
+    take_step,
+    tiny_config,
+)
+from tests.jax_backend.reference import torch
+
+
+def test_every_family_is_registered_and_tested():
+    assert set(REGISTERED) == set(FAMILIES) == SHARED_FAMILIES
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_decoder_equals_transformers_packed_and_as_a_tree(family, tmp_path):
+    model, spec = reference.saved_model(tmp_path, tiny_config(family))
+    samples = [sample(ids) for ids in branching_ids()]
+    logprobs = reference.all_logprobs(model, samples)
+    expected = reference.gradients(model, -logprobs.sum())
+
+    # The two layouts are given one shape, to compile once.
+    plain = batch_of(samples)
+    tree = batch_of(samples, share=True).padded(*plain.sizes)
+    engine = make_engine(spec, adam_beta1=0.0)
+    for batch in (plain, tree):
+        assert_close(engine.predict([batch])[0][: len(logprobs)], logprobs.detach())
+        loss, _ = take_step(engine, [batch])
+        assert loss == pytest.approx(-logprobs.sum().item(), rel=1e-5)
+        assert_close({name: each / 10 for name, each in first_gradients(engine).items()}, expected)
+
+    sequence = samples[0].sequences[0]
+    assert_close(engine.native(sequence.input_ids), reference.logits(model, sequence).detach())
+
+
+@pytest.mark.parametrize("family", [*ENCODERS, "gemma2", "gpt2"])
+def test_a_classifier_equals_transformers(family, tmp_path):
+    model, spec = reference.saved_model(tmp_path, tiny_config(family, num_labels=3), "classes")
+    samples = [sample(ids, first_target=999, label=i % 3) for i, ids in enumerate(random_ids(70, 5, 33, 90))]
+    if family in ("bert", "gpt2"):
+        for i, each in enumerate(samples):
+            (sequence,) = each.sequences
+            types = (np.arange(len(sequence)) > 3).astype(np.int32)
+            samples[i] = attrs.evolve(each, sequences=(attrs.evolve(sequence, token_type_ids=types),))
+    logits = torch.stack([reference.logits(model, each.sequences[0]) for each in samples])
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor([0, 1, 2, 0]), reduction="sum")
+
+    batch = batch_of(samples, unit="sample", classifies=True, causal=spec.causal, pad_id=PAD)
+    engine = make_engine(spec)
+    assert_close(engine.predict([batch])[0][:4], logits.detach())
+    assert take_step(engine, [batch])[0] == pytest.approx(loss.item(), rel=1e-5)
+    assert_close(first_gradients(engine), reference.gradients(model, loss))
+    short = samples[1].sequences[0]
+    assert_close(engine.native(short.input_ids, short.token_type_ids), logits[1].detach())
+
+
+ORIGINAL = {"original_max_position_embeddings": 32}
+LONGROPE = {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [2.0, 3.0, 5.0, 9.0], **ORIGINAL}
+SCALINGS = [
+    {"rope_type": "linear", "factor": 3.0},
+    {"rope_type": "dynamic", "factor": 3.0},
+    {"rope_type": "yarn", "factor": 2.0, **ORIGINAL},
+    {"rope_type": "yarn", "factor": 2.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False, **ORIGINAL},
+    {"rope_type": "longrope", "factor": 2.0, **LONGROPE},
+    {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.5},
+]
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
+def test_rope_scalings_in_both_spellings_on_both_sides_of_their_threshold(scaling, tmp_path):
+    older = {"type" if key == "rope_type" else key: value for key, value in scaling.items()}
+    new = tiny_config(max_position_embeddings=64, rope_parameters={**scaling, "rope_theta": 50.0})
+    old = tiny_config(max_position_embeddings=64, rope_scaling=older, rope_theta=50.0)
+    model, spec = reference.saved_model(tmp_path, new)
+    # Shortest first, because transformers keeps the dynamic frequencies of the longest it has seen.
+    pair = sample(*random_ids(20, 80))
+    expected = reference.all_logprobs(model, [pair]).detach()
+
+    batch = batch_of([pair], rope_threshold=spec.rope_threshold)
+    for config in (new, old):
+        assert_close(
+            make_engine(attrs.evolve(spec, config=config)).predict([batch])[0][: len(expected)], expected
+        )
+
+
+@pytest.mark.parametrize(
+    ("config", "head", "named"),
+    [
+        (lambda: AutoConfig.for_model("bloom"), "tokens", "'bloom'"),
+        (lambda: tiny_config(quantization_config={"quant_method": "gptq"}), "tokens", "quantization_config"),
+        (lambda: tiny_config(hidden_act="xielu"), "tokens", "xielu"),
+        (lambda: tiny_config(partial_rotary_factor=0.5), "tokens", "partial_rotary_factor"),
+        (lambda: tiny_config("gemma3_text", use_bidirectional_attention=True), "classes", "bidirectional"),
+        (lambda: tiny_config("gpt2", add_cross_attention=True), "tokens", "add_cross_attention"),
+        (lambda: tiny_config("bert", position_embedding_type="relative_key"), "classes", "relative_key"),
+        (lambda: tiny_config("bert"), "tokens", "language model"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_before_weights_are_read(config, head, named):
+    with pytest.raises(UserError, match=f"{named}.*--backend torch"):
+        make_engine(ModelSpec(config=config(), head=head, source="./no/such/folder"))
