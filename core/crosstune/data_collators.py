@@ -8,13 +8,13 @@ import logging
 import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
 from typing import Any, Literal
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.encoding.tokenised import common_length
 from crosstune.errors import UserError
 from crosstune.samples import IGNORE
 
@@ -140,7 +140,7 @@ class DataCollatorForCompletionOnlyLM:
 
         def reach(count: int) -> int:
             """How many whole characters the first `count` tokens spell."""
-            return len(commonprefix([self._decode(ids[:count]), text]))
+            return common_length(self._decode(ids[:count]), text)
 
         def tokens_to(position: int) -> int:
             return bisect_left(range(len(ids)), position, key=reach)
@@ -176,7 +176,9 @@ def _array(value: Any) -> NDArray[Any]:
 
 
 def _read(features: Sequence[Feature]) -> list[dict[str, Any]]:
-    samples = [dict(each) if isinstance(each, Mapping) else {"input_ids": each} for each in features]
+    samples: list[dict[str, Any]] = [
+        dict(each) if isinstance(each, Mapping) else {"input_ids": each} for each in features
+    ]
     if not samples:
         raise UserError("The batch has no samples.")
     for sample in samples:

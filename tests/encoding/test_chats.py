@@ -60,14 +60,16 @@ def test_the_two_loss_switches(encode, chat):
 def test_odd_chats(encode, chat):
     greeting = {"messages": chat("-", "Welcome", "A", "B")["messages"][1:]}
     twice = {"messages": [*chat("A", "B")["messages"], {"role": "assistant", "content": "C"}]}
-    encoded = encode(greeting, twice, chat("A", ""), chat(f"A{END}", f" B{END}C\n"), chat("A"))
+    encoded = encode(greeting, twice, chat("", ""), chat(f"A{END}", f" B{END}C\n"), chat("A"))
     assert encoded.targets == [
         [f"Welcome{END}", f"B{END}"],
         [f"B{END}", f"C{END}"],
         [END],
         [f" B{END}C\n{END}"],
     ]
-    assert encoded.report.counts == {report.EMPTY_REPLY: 1, report.SPECIAL_TEXT: 1, report.NO_TARGET: 1}
+    assert encoded.report.counts == dict.fromkeys(
+        [report.EMPTY_REQUEST, report.EMPTY_REPLY, report.SPECIAL_TEXT, report.NO_TARGET], 1
+    )
 
 
 def test_reasoning_stripped_from_earlier_turns_is_reported(encode, chat, tokenizer, trl_template):

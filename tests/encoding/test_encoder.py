@@ -102,7 +102,7 @@ def test_a_bad_row_is_named_or_skipped(encode, row, message):
 def test_other_labels_are_honoured_with_a_warning(encode):
     encoded = encode({"input_ids": [3, 4, 5], "labels": [-100, 9, 5]})
     assert encoded.labels == [[-100, 9, 5]]
-    assert "differ from their input_ids (rows, line 1)" in encoded.report.warnings()[0]
+    assert "differ from their input_ids: 1 (rows, line 1)" in encoded.report.warnings()[0]
 
 
 def test_rows_with_nothing_to_learn_are_dropped_and_counted(encode):

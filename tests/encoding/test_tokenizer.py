@@ -1,3 +1,4 @@
+import json
 import re
 from types import SimpleNamespace
 
@@ -33,7 +34,7 @@ def assert_reloads(tokenizer, folder, text):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", " \r\n")]
 )
 def test_ids_are_line_numbers_however_the_file_was_saved(vocab_file, encoding, newline):
     entries = vocab_file.read_bytes().decode().split("\n")[:-1]
@@ -109,6 +110,8 @@ def test_a_template_file_with_bom_and_crlf(tokenizer, tmp_path):
     template = "{% for m in messages %}\n質問：{{ m.content }}\n{% endfor %}"
     (tmp_path / "t.jinja").write_bytes(template.replace("\n", "\r\n").encode("utf-8-sig"))
     assert load(tokenizer, chat_template=str(tmp_path / "t.jinja")).chat_template == template
+    (tmp_path / "t.json").write_text(json.dumps({"chat_template": template}))
+    assert load(tokenizer, chat_template=str(tmp_path / "t.json")).chat_template == template
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Targets under every chat template that trl installs, against two references that share no code with ours."""
+"""Targets under every chat template that trl installs, against two independent references."""
 
 import re
 from importlib.util import find_spec
@@ -17,8 +17,11 @@ MARKER = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
 MARKED = [name for name, text in TEMPLATES.items() if name.endswith("_training") and MARKER.search(text)]
 
 # Each family's end-of-turn token, as its template spells it.
-ENDS = """<EOS> </s> <|END_OF_TURN_TOKEN|> <｜end▁of▁sentence｜> <turn|> <end_of_turn> <|user|> <|end|> <|return|>
-<end_of_utterance> <|content_model_end_sampling|> </assistant> <|im_end|> <|eot_id|> <|eot|>""".split()  # noqa: SIM905
+ENDS = [
+    *["<EOS>", "</s>", "<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<turn|>", "<end_of_turn>"],
+    *["<|user|>", "<|end|>", "<|return|>", "<end_of_utterance>", "<|content_model_end_sampling|>"],
+    *["</assistant>", "<|im_end|>", "<|eot_id|>", "<|eot|>"],
+]
 PLAIN = ["First question?", "First answer.", "Second question?", "Second answer."]
 TRICKY = [
     ["Say hello", "Say hello", "Say hello", "Say hello"],

@@ -5,13 +5,13 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich.console import Console
 from rich.text import Text
 
+from crosstune.encoding.tokenised import common_length
 from crosstune.samples import IGNORE, Sample, TokenSequence
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def inspect(job: "Job", *, as_json: bool, rows: int) -> None:
         if feed.packing_fill is not None:
             screen.lines([f"packing fill: {feed.packing_fill:.1%}"])
         per_epoch = "unknown for a stream" if streaming else f"{feed.steps_per_epoch:,}"
-        screen.lines([f"steps an epoch: {per_epoch}", f"steps in all: {job.total_steps:,}"])
+        screen.lines([f"steps an epoch: {per_epoch}", f"steps in all: {job.total_steps or 0:,}"])
 
 
 def _json_lines(samples: Iterable[Sample]) -> Iterator[str]:
@@ -120,7 +120,7 @@ def _runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]
     # Decoding a stretch by itself would lose its leading space, so each is cut from the whole text.
     text, targets = decode(len(sequence)), sequence.labels != IGNORE
     edges = [0, *(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(sequence)]
-    cuts = [len(commonprefix([decode(edge), text])) for edge in edges]
+    cuts = [common_length(decode(edge), text) for edge in edges]
     for edge, (start, stop) in zip(edges, pairwise(cuts), strict=False):
         yield text[start:stop], bool(targets[edge])
 

@@ -17,7 +17,9 @@ class Coverage:
 
     def meet(self, texts: Iterable[str]) -> None:
         """Bring `deleted` up to date with the characters of `texts`."""
-        new = set("".join(texts)) - self.met
+        # Deleting the known ASCII as bytes first is many times quicker than putting it all in a set.
+        known = "".join(self.met).encode("ascii", "ignore")
+        new = set("".join(texts).encode().translate(None, known).decode()) - self.met
         self.met |= new
         # Dropping spaces, accents and invisible formatting is normalisation, not loss.
         visible = [c for c in new if not c.isspace() and unicodedata.category(c) not in ("Mn", "Cf")]

@@ -91,6 +91,8 @@ class Drafter:
         for index, message in enumerate(messages):
             content = message["content"]
             self.note_special_tokens(content if len(message) == 2 else str(message), notes)
+            if message["role"] == "user" and not content.strip():
+                notes[report.EMPTY_REQUEST] = []
             if message["role"] == "assistant" and index >= first and (message.get("weight", 1) or everything):
                 wanted.append(index)
                 learned.append(bool(message.get("weight", 1)))

@@ -11,7 +11,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from crosstune.config.schema import key_types
 from crosstune.encoding import report as counted
+from crosstune.encoding.byte_level import QuickTokeniser
 from crosstune.encoding.cells import brief, read_text
 from crosstune.encoding.coverage import Coverage
 from crosstune.encoding.drafts import Draft, Drafter, Notes, check_unicode
@@ -21,7 +23,7 @@ from crosstune.encoding.options import EncodingOptions
 from crosstune.encoding.relabel import DataCollator, check_collator, relabel
 from crosstune.encoding.report import Report, remember
 from crosstune.encoding.sequences import Labeller, Whole, check_tokens, encode_documents
-from crosstune.encoding.tokenised import Tokenised, reset_backend, tokenise
+from crosstune.encoding.tokenised import Tokenised, reset_backend
 from crosstune.errors import RowError, UserError
 from crosstune.examples import Chat, Completion, Content, Document, Example, Row, Text, Tokens
 from crosstune.samples import Sample, SourceRow
@@ -69,6 +71,7 @@ class Encoder:
         self.data_collator = data_collator
         self.vocab_size = vocab_size or len(tokenizer)
         self._drafter = Drafter(tokenizer, options)
+        self._tokeniser = QuickTokeniser(tokenizer)
         self._labeller = Labeller(tokenizer, options)
         self._coverage = Coverage(tokenizer)
         self._fitter = Fitter(tokenizer, options, max_length, long_text)
@@ -104,7 +107,7 @@ class Encoder:
 
     def fingerprint_parts(self) -> list[Any]:
         """All that decides the output: JSON values, and callables for the cache to fingerprint."""
-        settings = {field.name: getattr(self.options, field.name) for field in attrs.fields(EncodingOptions)}
+        settings = {key: getattr(self.options, key) for key in key_types(EncodingOptions)}
         code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         return [
             [xxhash.xxh3_128_hexdigest(code), version("transformers"), version("tokenizers")],
@@ -163,7 +166,7 @@ class Encoder:
         texts = [part.text for part in parts if isinstance(part, Draft)]
         documents = [part for part in parts if isinstance(part, Document)]
         self._coverage.meet([*texts, *map(_text_of, documents)])
-        tokenised = iter(tokenise(self.tokenizer, texts))
+        tokenised = iter(self._tokeniser(texts))
         special = self.options.add_special_tokens
         encoded = iter(encode_documents(self.tokenizer, documents, add_special_tokens=special))
         for each in pending:

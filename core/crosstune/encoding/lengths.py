@@ -65,6 +65,11 @@ class Fitter:
         side, special = self.options.truncation_side, self.options.add_special_tokens
         documents = [whole.document for whole in wholes if whole.document]
         others = [whole for whole in wholes if not whole.document]
+        for document in documents:
+            if self.max_length <= special * self.tokenizer.num_special_tokens_to_add(bool(document.pair)):
+                raise UserError(
+                    f"`max_length: {self.max_length}` has room only for special tokens. Raise it."
+                )
         encoded = encode_documents(
             self.tokenizer, documents, add_special_tokens=special, max_length=self.max_length, side=side
         )

@@ -73,7 +73,7 @@ def _read_message(turn: Any, number: int) -> Message:
         raise RowError(f"{what} must be an object with `role` and `content`, not {brief(turn)}.")
     message = {_SHAREGPT_KEYS.get(fold(k), fold(k)): v for k, v in turn.items() if v is not None}
     if "role" not in message:
-        raise RowError(f"{what} has no `role` (or `from`). Its keys are {list(turn)}.")
+        raise RowError(f"{what} has no `role` (or `from`): {brief(turn)}.")
     spelled = fold(str(message["role"]))
     if spelled not in ROLES:
         hint = did_you_mean(spelled, ROLES) or " The roles are system, user, assistant and tool."

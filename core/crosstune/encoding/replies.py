@@ -7,13 +7,13 @@ any template: each fact comes from rendering, and is checked against the real te
 import json
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
 
 import attrs
 
 from crosstune.encoding import report
 from crosstune.encoding.marks import Part, locate_parts, parts_of, split_at
 from crosstune.encoding.template import ChatTemplate
+from crosstune.encoding.tokenised import common_length
 from crosstune.encoding.turns import TurnMarkers
 from crosstune.errors import RowError, UserError
 from crosstune.examples import Chat, Message
@@ -113,7 +113,7 @@ def _start(
     unmatched = tail[shared:]
     if unmatched.strip():
         # Only the generation prompt may differ, and not the role's name in it.
-        generation_prompt = prompt[len(commonprefix([prompt, template.render(history)])) :]
+        generation_prompt = prompt[common_length(prompt, template.render(history)) :]
         if len(unmatched) > len(generation_prompt) or _ROLE_NAME.search(unmatched):
             raise UnclearSpanError(
                 index, f"its prompt ends in {unmatched[-60:]!r}, which the whole chat lacks"

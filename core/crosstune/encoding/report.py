@@ -21,6 +21,7 @@ DROPPED_LONG = "rows dropped for being over max_length"
 DROPPED_PROMPT = "rows dropped because no target fits in max_length"
 NO_TARGET = "rows dropped for having no target"
 EMPTY = "rows dropped for being empty"
+EMPTY_REQUEST = "rows with an empty user message"
 EMPTY_REPLY = "rows with an empty reply"
 UNKNOWN_ROWS = "rows with characters unknown to the vocabulary"
 UNKNOWN_TOKENS = "unknown tokens"
@@ -44,11 +45,12 @@ _ADVICE = {
     DROPPED_PROMPT: "Their prompts alone fill it.",
     NO_TARGET: "A chat needs an assistant turn to learn, and a text two tokens.",
     EMPTY: "",
+    EMPTY_REQUEST: "They teach the model to answer a question that was never asked.",
     EMPTY_REPLY: "They teach the model to answer with nothing.",
     UNKNOWN_ROWS: "`add_missing_characters: true` adds them.",
     DELETED: "`add_missing_characters: true` keeps them.",
     SPECIAL_TEXT: "It is read as that token, not as text.",
-    ROLE_MARKERS: "Every token of plain text is learned, the user's too. Give `messages` to learn only replies.",
+    ROLE_MARKERS: "The user's turns are learned too. Give `messages` to learn only the replies.",
     OTHER_LABELS: "They are learned as given: `labels[i]` from the tokens before `i`.",
     EOS_MASKED: "The model won't learn to stop. crosstune's DataCollatorForLanguageModeling keeps it.",
     UNCLOSED: "The model doesn't learn to stop there. `chat_template: chatml` ends every turn.",
@@ -123,7 +125,7 @@ class Report:
             examples = ", ".join(map(repr, self.examples.get(what, [])))
             places = "; ".join(self.places[what]) + "; ..." * (amount > len(self.places[what]))
             advice = self._fit() if what in (TRUNCATED, DROPPED_LONG, DROPPED_PROMPT) else ""
-            line = f"{amount:,} {what}{examples and f', such as {examples}'} ({places}). {_ADVICE[what]}"
+            line = f"{what}: {amount:,}{examples and f', such as {examples}'} ({places}). {_ADVICE[what]}"
             lines.append(f"{line.strip()} {advice}".strip())
         if self.targets and (labels := [c for c in self.unused_columns if fold(c) in LABEL_COLUMNS]):
             lines.append(

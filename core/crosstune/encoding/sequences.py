@@ -126,6 +126,6 @@ def check_tokens(tokens: Tokens, vocab_size: int, notes: Notes) -> Whole:
                 f" give `labels[i]` as `input_ids[i]` or {IGNORE}."
             )
         notes[report.OTHER_LABELS] = []
-    labels = labels.astype(np.int32)
-    labels[:1] = IGNORE
-    return Whole(TokenSequence(ids.astype(np.int32), labels, None, values))
+    sequence = TokenSequence(ids.astype(np.int32), labels.astype(np.int32), None, values)
+    sequence.labels[:1] = IGNORE
+    return Whole(sequence)

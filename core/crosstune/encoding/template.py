@@ -139,6 +139,8 @@ class ChatTemplate:
                 raise UserError(
                     f"The chat template is not valid Jinja: line {error.lineno}: {error}"
                 ) from error
+            # Jinja copies these for every rendering, and its chain of mappings is slow to copy.
+            self._compiled[with_tools].globals = dict(self._compiled[with_tools].globals)
         return self._compiled[with_tools]
 
 

@@ -74,6 +74,11 @@ def tokenise(tokenizer: Any, texts: list[str]) -> list[Tokenised]:
     return [_WithOffsets(each.ids, each) for each in backend.encode_batch(texts, add_special_tokens=False)]
 
 
+def common_length(first: str, second: str) -> int:
+    """How many characters two texts start with in common."""
+    return bisect_left(range(len(first)), True, key=lambda at: not second.startswith(first[: at + 1]))
+
+
 def reset_backend(tokenizer: Any) -> None:
     """Clear the truncation and padding that a `tokenizer.json`, or the last call, left switched on."""
     backend = getattr(tokenizer, "backend_tokenizer", None)

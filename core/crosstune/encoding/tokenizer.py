@@ -1,6 +1,7 @@
 """Loads a run's tokenizer, and gives generation the ids that agree with training."""
 
 import copy
+import json
 import logging
 import os
 import re
@@ -146,11 +147,26 @@ def _set_chat_template(tokenizer: Any, given: str) -> None:
     elif given == "chatml":
         _use_chatml(tokenizer)
     elif (path := Path(given).expanduser()).is_file():
-        tokenizer.chat_template = vocabulary.read_user_text(path)
+        tokenizer.chat_template = _read_template(path)
     else:
         names = ", ".join(["chatml", *(own if isinstance(own, dict) else ())])
         raise UserError(f"`chat_template` must be Jinja text, a file or a name ({names}), not {given!r}.")
     ChatTemplate(tokenizer).check_syntax()
+
+
+def _read_template(path: Path) -> str:
+    text = vocabulary.read_user_text(path)
+    if "{{" not in text and "{%" not in text:
+        raise UserError(f"`chat_template` names {path}, which holds no Jinja.")
+    if path.suffix.lower() != ".json":
+        return text
+    try:
+        template = json.loads(text)["chat_template"]
+    except (ValueError, KeyError, TypeError):
+        template = None
+    if not isinstance(template, str):
+        raise UserError(f"{path} must be a JSON object whose `chat_template` is Jinja text.")
+    return template
 
 
 def _use_chatml(tokenizer: Any) -> None:

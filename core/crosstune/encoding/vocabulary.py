@@ -33,7 +33,7 @@ def from_vocab_file(path: Path, special_tokens: Mapping[str, str]) -> Any:
     from transformers import BertTokenizer
 
     # Not `splitlines`: real vocabularies have entries that hold U+2028.
-    entries = read_user_text(path).rstrip("\n").split("\n")
+    entries = [line.rstrip(" \t") for line in read_user_text(path).rstrip(" \t\n").split("\n")]
     if len(entries) < 2:
         raise UserError(f"{path} is not a vocabulary: it must hold one token a line.")
     vocab = {entry: index for index, entry in enumerate(entries)}
@@ -117,7 +117,7 @@ def _word_piece(tokenizer: Any) -> Any:
 
 
 def _extend_word_piece(tokenizer: Any, pieces: Iterable[str]) -> None:
-    """Rebuild the model with `pieces` and the added tokens, since its unknown token must be one of its own."""
+    """Rebuild the model with `pieces` and the added tokens: its unknown token must be one of its own."""
     old, vocab = _word_piece(tokenizer), tokenizer.get_vocab()
     new = [piece for piece in pieces if piece not in vocab]
     vocab |= {piece: index for index, piece in enumerate(new, max(vocab.values()) + 1)}

@@ -1,0 +1,89 @@
+import io
+import json
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from crosstune import read_example
+from crosstune.cli.inspect import inspect
+from crosstune.encoding.encoder import Encoder
+from crosstune.encoding.options import EncodingOptions
+from crosstune.feeds.options import FeedOptions
+from crosstune.feeds.prepare import prepare
+from crosstune.testing import tiny_tokenizer
+
+ROWS = [
+    {"prompt": "ab", "completion": "c", "id": 1},
+    {"prompt": "p" * 40, "completion": "lost"},
+    {"prompt": "[bold]\x1b[2J⟦\n", "completion": "山"},
+]
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    for name in ("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+
+    def job(**options):
+        path, tokenizer = tmp_path / "rows.jsonl", tiny_tokenizer()
+        path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+        encoder = Encoder(tokenizer, EncodingOptions(overlong="truncate"), read_example, max_length=24)
+        data = prepare(FeedOptions(dataset=str(path), **options), encoder, max_length=24, batch_size=1)
+        return SimpleNamespace(tokenizer=tokenizer, data=data, total_steps=6)
+
+    return job
+
+
+@pytest.mark.parametrize("options", [{}, {"packing": True}, {"streaming": True}])
+def test_json_is_every_sequence_in_file_order(job, capsys, options):
+    inspect(job(**options), as_json=True, rows=1)
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    a, b, c = tiny_tokenizer().encode("abc")
+    assert lines[0] == {"row": 0, "input_ids": [a, b, c, 2], "labels": [-100, -100, c, 2]}
+    assert [line["row"] for line in lines] == [0, 2]
+
+
+def test_the_summary(job, capsys):
+    inspect(job(packing=True), as_json=False, rows=1)
+    out = capsys.readouterr().out
+    for expected in [
+        "Row 0: 4 tokens, 2 targets\nab⟦c<|im_end|>⟧",
+        "shortest 4, median 4, longest 18",
+        "3 rows (prompt/completion) -> 2 samples, 22 tokens, 6 targets",
+        "rows dropped because no target fits in max_length: 1",
+        "`max_length: 45` would fit",
+        "columns not used: 'id'",
+        "packing fill: 91.7%",
+        "steps an epoch: 1",
+    ]:
+        assert expected in out
+    assert "Row 2" not in out
+
+
+def test_a_stream_is_counted_once(job, capsys):
+    inspect(job(streaming=True), as_json=False, rows=0)
+    out = capsys.readouterr().out
+    assert "3 rows (prompt/completion) -> 2 samples" in out
+    assert "unknown for a stream" in out
+
+
+def test_a_users_text_cannot_drive_the_terminal(job, capsys):
+    inspect(job(), as_json=False, rows=5)
+    out = capsys.readouterr().out
+    assert "[bold]\\x1b[2J\\u27e6\\n\n⟦山<|im_end|>⟧" in out
+    assert "\x1b" not in out
+
+
+def test_targets_are_coloured_on_a_terminal(job, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    inspect(job(), as_json=False, rows=1)
+    assert "\x1b[32mc<|im_end|>\x1b[0m" in capsys.readouterr().out
+
+
+def test_a_terminal_that_is_not_utf8(job, monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", stream)
+    inspect(job(), as_json=False, rows=5)
+    assert b"[[\\u5c71<|im_end|>]]" in stream.buffer.getvalue()
