@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from crosstune import read_example
+from crosstune import Document, Example, read_example
 from crosstune.cli.inspect import inspect
 from crosstune.encoding.encoder import Encoder
 from crosstune.encoding.options import EncodingOptions
@@ -25,12 +25,12 @@ def job(tmp_path, monkeypatch):
     for name in ("FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
 
-    def job(**options):
+    def job(transform=read_example, **options):
         path, tokenizer = tmp_path / "rows.jsonl", tiny_tokenizer()
         path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-        encoder = Encoder(tokenizer, EncodingOptions(overlong="truncate"), read_example, max_length=24)
+        encoder = Encoder(tokenizer, EncodingOptions(overlong="truncate"), transform, max_length=24)
         data = prepare(FeedOptions(dataset=str(path), **options), encoder, max_length=24, batch_size=1)
-        return SimpleNamespace(tokenizer=tokenizer, data=data, total_steps=6)
+        return SimpleNamespace(config=None, tokenizer=tokenizer, data=data, total_steps=6)
 
     return job
 
@@ -87,3 +87,10 @@ def test_a_terminal_that_is_not_utf8(job, monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream)
     inspect(job(), as_json=False, rows=5)
     assert b"[[\\u5c71<|im_end|>]]" in stream.buffer.getvalue()
+
+
+def test_a_class_is_shown_by_name(job, capsys):
+    classifying = job(lambda row: Example(Document(row["prompt"]), label=1))
+    classifying.config = SimpleNamespace(label_names=["no", "yes\x07"])
+    inspect(classifying, as_json=False, rows=1)
+    assert capsys.readouterr().out.startswith("Row 0: 2 tokens, label yes\\x07\nab\n")

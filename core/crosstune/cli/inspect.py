@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -36,19 +36,19 @@ def inspect(job: "Job", *, as_json: bool, rows: int) -> None:
     for number, sample in enumerate(islice(feed.samples(), STREAM_SAMPLES if streaming else None)):
         lengths.update(map(len, sample.sequences))
         if number == 0 < rows and sample.target_count:
-            screen.show(Text("Targets are shown ") + screen.target("like this") + ".\n")
+            screen.show(Text("Targets are shown ") + screen.target("like this") + ".")
         if number < rows:
-            _show_sample(screen, sample, job.tokenizer)
+            _show_sample(screen, sample, job.tokenizer, getattr(job.config, "label_names", None))
 
     screen.heading("Sequence lengths" + f" (of at most the first {STREAM_SAMPLES:,} samples)" * streaming)
     screen.lines(_histogram(lengths))
-    screen.heading("\nSources")
+    screen.heading("Sources")
     screen.lines(line for report in job.data.reports for line in report.summary())
     if warnings := [line for report in job.data.reports for line in report.warnings()]:
-        screen.heading("\nWarnings")
+        screen.heading("Warnings")
         screen.lines(warnings)
     if job.data.train is not None:
-        screen.heading("\nSteps")
+        screen.heading("Steps")
         if feed.packing_fill is not None:
             screen.lines([f"packing fill: {feed.packing_fill:.1%}"])
         per_epoch = "unknown for a stream" if streaming else f"{feed.steps_per_epoch:,}"
@@ -67,14 +67,16 @@ class _Screen:
 
     def __init__(self) -> None:
         self._console = Console(soft_wrap=True, highlight=False)
+        self._started = False
         self._coloured = self._console.color_system is not None and not self._console.no_color
         self._marks = ("⟦", "⟧") if self._console.encoding.startswith("utf") else ("[[", "]]")
 
     def show(self, text: Text) -> None:
         self._console.print(text)
+        self._started = True
 
     def heading(self, title: str) -> None:
-        self.show(Text(title, "bold"))
+        self.show(Text("\n" * self._started + self._escape(title), "bold"))
 
     def lines(self, lines: Iterable[str]) -> None:
         for line in lines:
@@ -98,8 +100,11 @@ class _Screen:
         return "".join(map(escape, text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any) -> None:
-    values = "".join(f", {name} {np.asarray(value).tolist()}" for name, value in sample.values.items())
+def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any, classes: Sequence[str] | None) -> None:
+    named = {name: np.asarray(value).tolist() for name, value in sample.values.items()}
+    if classes and isinstance(named.get("label"), int):
+        named["label"] = classes[named["label"]]
+    values = "".join(f", {name} {value}" for name, value in named.items())
     source = f"Source {sample.source}, row" if sample.source else "Row"
     for number, sequence in enumerate(sample.sequences, 1):
         which = f", sequence {number} of {len(sample.sequences)}" * (len(sample.sequences) > 1)
@@ -108,7 +113,7 @@ def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any) -> None:
         shown = Text()
         for text, is_target in _runs(sequence, tokenizer):
             shown += (screen.target if is_target else screen.context)(_shorten(text))
-        screen.show(shown + "\n")
+        screen.show(shown)
 
 
 def _runs(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
