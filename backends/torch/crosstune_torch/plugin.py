@@ -1,1 +1,19 @@
 """What the PyTorch backend registers. Importing this imports no framework."""
+
+from crosstune import Registry, hookimpl
+
+ENTRIES = {
+    ("collator", "default"): "crosstune_torch.collator:dynamic_shapes",
+    ("attention", "segments"): "crosstune_torch.attention_segments:SegmentAttention",
+    ("attention", "flex"): "crosstune_torch.attention_flex:FlexAttention",
+    ("optimizer", "adamw"): "crosstune_torch.optimizer:adamw",
+    ("merger", "transformers"): "crosstune_torch.lora:merged_weights",
+}
+
+
+@hookimpl
+def register(registry: type[Registry]) -> None:
+    needs = {"requires": ["torch"], "install": 'pip install ".[torch]"', "priority": 10}
+    registry.do_register("backend", "crosstune_torch.backend:TorchBackend", "torch", needs)
+    for (category, name), reference in ENTRIES.items():
+        registry.do_register(category, reference, name, backend="torch")

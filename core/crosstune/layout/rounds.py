@@ -11,7 +11,7 @@ from crosstune.layout.batch import Batch
 from crosstune.layout.build import Reading, build_batch
 from crosstune.layout.split import split_plain, split_shared
 from crosstune.layout.tree import distinct_tokens
-from crosstune.samples import Sample
+from crosstune.samples import IGNORE, Sample, TokenSequence
 
 Collator = Callable[[Batch], Batch]
 """Gives a micro-batch the shapes that an engine likes, with `Batch.padded`."""
@@ -56,7 +56,9 @@ class Layout:
     share: Literal["auto"] | bool = False
 
     def rounds(self, samples: Sequence[Sample]) -> list[Round]:
-        ordinary = [sample for sample in samples if not self.reading.is_long(sample)]
+        # A packer may leave a fragment of one token, which has no target and needs no computing.
+        counted = [sample for sample in samples if self.reading.unit_count(sample)]
+        ordinary = [sample for sample in counted if not self.reading.is_long(sample)]
         share = self._shares(ordinary)
         needed = [self.reading.needed_ids(sample) for sample in ordinary]
         split = split_shared if share else split_plain
@@ -64,12 +66,12 @@ class Layout:
             ([ordinary[index] for index in members], share)
             for members in (split(needed, self.micro_batch_tokens, self.replicas) if ordinary else [])
         ]
-        parts += [([sample], False) for sample in samples if self.reading.is_long(sample)]
+        parts += [([sample], False) for sample in counted if self.reading.is_long(sample)]
         built = [(self.collator(build_batch(part, self.reading, share=tree)), part) for part, tree in parts]
         # A round lasts as long as its largest batch, so batches of a size go together.
         built.sort(key=lambda pair: -pair[0].sizes[0])
-        if idle := -len(built) % self.replicas:
-            built += [(self._filler(samples), [])] * idle
+        if idle := -len(built) % self.replicas if built else self.replicas:
+            built += [(self._filler(counted or [_with_a_target(samples[0])]), [])] * idle
         rounds = (built[start : start + self.replicas] for start in range(0, len(built), self.replicas))
         return [Round([batch for batch, _ in each], [part for _, part in each]) for each in rounds]
 
@@ -84,6 +86,12 @@ class Layout:
     def _filler(self, samples: Sequence[Sample]) -> Batch:
         batch = self.collator(build_batch([min(samples, key=lambda s: s.token_count)], self.reading))
         return attrs.evolve(batch, unit_weights=np.zeros_like(batch.unit_weights))
+
+
+def _with_a_target(sample: Sample) -> Sample:
+    token = sample.sequences[0].input_ids[0]
+    sequence = TokenSequence(np.array([token, token], np.int32), np.array([IGNORE, token], np.int32))
+    return attrs.evolve(sample, sequences=(sequence,))
 
 
 def prefix_saving(samples: Sequence[Sample], reading: Reading) -> float:

@@ -24,12 +24,14 @@ class Weights(Mapping[str, NDArray[Any]]):
     def __init__(self, files: Iterable[Path]) -> None:
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: set[str] = set()
         for file in files:
             try:
                 with safe_open(file, framework="np") as opened:
                     for name in opened.offset_keys():
                         self._files[name] = file
                         self.shapes[name] = tuple(opened.get_slice(name).get_shape())
+                        self.dtypes.add(opened.get_slice(name).get_dtype())
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{file} is damaged or missing ({error}). Get it again.") from error
 

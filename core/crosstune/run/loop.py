@@ -29,7 +29,7 @@ def train_steps(
         session.laid_out(islice(feed.steps(position), total - done), feed), done + 1
     ):
         # Weigh the whole step first and divide once, so that its layout can't matter.
-        weight = total_weight(rounds)
+        weight = total_weight(rounds) or 1.0
         computed = sum(
             engine.accumulate(
                 each.batches, scale=1 / weight, seed=_mixed(seed, number, i), last=each is rounds[-1]

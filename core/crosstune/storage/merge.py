@@ -105,7 +105,8 @@ def _is(name: str, modules: tuple[str, ...]) -> bool:
 
 
 def _stays_tied(spec: ModelSpec, embedding: _Change, output: _Change) -> bool:
-    assert spec.lora is not None and (stored := spec.lora.stored) is not None
+    assert spec.lora is not None and spec.lora.stored is not None
+    stored = spec.lora.stored
     if output.factors or bool(embedding.whole) != bool(output.whole):
         return False
     return not (embedding.whole and output.whole) or np.array_equal(

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from crosstune.engine import Tensor
-from crosstune.models import adapter
+from crosstune.models.adapter import CONFIG_FILE, PREFIX, WEIGHTS_STEM, Adapter
 from crosstune.models.base import BASE_CONFIG
 from crosstune.models.hub import download
 from crosstune.models.spec import Head
@@ -26,7 +26,7 @@ class ModelFiles:
     head: Head
     tokenizer: Any
     generation_config: Mapping[str, Any] | None = None
-    adapter: adapter.Adapter | None = None
+    adapter: Adapter | None = None
     base_name: str | None = None
 
     def write(
@@ -44,9 +44,9 @@ class ModelFiles:
         else:
             # PEFT reads one file only.
             tensors = _with_tied_copy(weights, self.adapter)
-            write_weights(folder, tensors, adapter.WEIGHTS_STEM, dtype=dtype, shard_bytes=float("inf"))
+            write_weights(folder, tensors, WEIGHTS_STEM, dtype=dtype, shard_bytes=float("inf"))
             fields = {"peft_type": "LORA", "base_model_name_or_path": self.base_name, "inference_mode": True}
-            _write_json(folder / adapter.CONFIG_FILE, fields | self.adapter.peft_fields())
+            _write_json(folder / CONFIG_FILE, fields | self.adapter.peft_fields())
             config.to_json_file(folder / BASE_CONFIG)
         if self.generation_config is not None:
             _write_json(folder / "generation_config.json", self.generation_config)
@@ -54,14 +54,12 @@ class ModelFiles:
             self.tokenizer.save_pretrained(folder, save_jinja_files=not json_only)
 
 
-def _with_tied_copy(
-    weights: Iterable[tuple[str, Tensor]], of: adapter.Adapter
-) -> Iterable[tuple[str, Tensor]]:
+def _with_tied_copy(weights: Iterable[tuple[str, Tensor]], of: Adapter) -> Iterable[tuple[str, Tensor]]:
     """PEFT looks for a tied matrix that it trains whole under both of its names."""
     for name, tensor in weights:
         yield name, tensor
-        if of.modules.tied and name == f"{adapter.PREFIX}{of.modules.embedding}.weight":
-            yield f"{adapter.PREFIX}{of.modules.output_layer}.weight", tensor
+        if of.modules.tied and name == f"{PREFIX}{of.modules.embedding}.weight":
+            yield f"{PREFIX}{of.modules.output_layer}.weight", tensor
 
 
 def _name_architecture(config: Any, head: Head) -> None:

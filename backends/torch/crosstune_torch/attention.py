@@ -1,0 +1,107 @@
+"""Plugs attention over a flat batch into transformers, with no change to the model.
+
+A model asks transformers for a mask, once for each kind of layer, and hands it to every attention call.
+Our mask is the kernel itself, built for this batch and for the window that the model asked for.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import attrs
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from crosstune.backend import Batch
+
+IMPLEMENTATION = "crosstune"
+
+
+@attrs.frozen(kw_only=True)
+class Scores:
+    """What a layer does to its attention scores."""
+
+    scale: float
+    dropout: float = 0.0
+    soft_cap: float | None = None
+    sinks: Tensor | None = None
+    """[heads] A logit that takes probability and has no value."""
+
+
+class Kernel(Protocol):
+    """An `attention` entry of this backend. It is built once for a micro-batch and shared by its layers."""
+
+    def __init__(self, batch: Batch, device: torch.device, *, causal: bool, window: int | None) -> None:
+        """`batch` is in numpy. A token sees keys less than `window` positions back."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        """[1, heads, T, D] and twice [1, key heads, T, D] -> [1, T, heads, D]"""
+
+
+class UnsupportedError(Exception):
+    """The model wants attention that `ends` can't describe."""
+
+
+_building: ContextVar[Callable[[bool, int | None], Kernel]] = ContextVar("building")
+
+
+@contextmanager
+def attending(kernel: type[Kernel], batch: Batch, device: torch.device, causal: bool) -> Iterator[None]:
+    """Inside, a model whose attention is `IMPLEMENTATION` keeps the sequences of `batch` apart."""
+
+    def build(asks_causal: bool, window: int | None) -> Kernel:
+        if asks_causal != causal:
+            raise UnsupportedError(f"its attention is {'causal' if asks_causal else 'not causal'}")
+        return kernel(batch, device, causal=causal, window=window)
+
+    token = _building.set(build)
+    try:
+        yield
+    finally:
+        _building.reset(token)
+
+
+def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **other: Any) -> Kernel:
+    """Reads the window off the model's own mask function, since a short probe would never reach it."""
+
+    def sees(query: int, key: int) -> bool:
+        return bool(mask_function(*torch.tensor([0, 0, query, key])))
+
+    if other.get("use_vmap"):
+        raise UnsupportedError("it has a mask of its own")
+    causal = not sees(0, 1)
+    if local_size and not (causal and sees(local_size, 1) and not sees(local_size, 0)):
+        raise UnsupportedError("it attends in chunks, or in a window to both sides")
+    return _building.get()(causal, local_size)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **other: Any,
+) -> tuple[Tensor, None]:
+    # Outside compiled blocks, so that a batch's layout never causes a recompile.
+    if not callable(attention_mask):
+        raise UnsupportedError("it builds its own attention mask")
+    if extra := [
+        name for name, given in other.items() if isinstance(given, Tensor) and "position_ids" not in name
+    ]:
+        raise UnsupportedError(f"its attention takes {extra[0]}")
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (x.to(torch.get_autocast_dtype(x.device.type)) for x in (query, key, value))
+    scores = Scores(scale=scaling or query.shape[-1] ** -0.5, dropout=dropout, soft_cap=softcap, sinks=s_aux)
+    return attention_mask(query, key, value, scores), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

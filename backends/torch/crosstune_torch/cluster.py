@@ -1,0 +1,102 @@
+"""The device of this process, and the other processes that `torchrun` started."""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import attrs
+import torch
+import torch.distributed as dist
+
+from crosstune import UserError
+from crosstune.backend import Cluster, EngineOptions
+
+
+def local_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return torch.device("mps" if torch.backends.mps.is_available() and _world_size() == 1 else "cpu")
+
+
+def describe(processes: int) -> Cluster:
+    """`processes` devices like this one."""
+    device = local_device()
+    name, memory, bf16_is_fast = device.type.upper(), None, False
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        name, memory, bf16_is_fast = properties.name, properties.total_memory, properties.major >= 8
+    elif device.type == "mps":
+        memory = torch.mps.recommended_max_memory()
+    return Cluster(
+        description=name if processes == 1 else f"{processes} x {name}",
+        processes=processes,
+        devices=processes,
+        replicas=processes,
+        device_memory=memory,
+        bf16_is_fast=bf16_is_fast,
+    )
+
+
+def connect(options: EngineOptions) -> Cluster:
+    if options.mesh:
+        raise UserError("`mesh` is for the jax backend. On torch, set `sharding` to none or fsdp.")
+    if (processes := _world_size()) == 1:
+        if (options.devices or 1) > 1:
+            raise UserError(
+                f"`devices: {options.devices}` needs a process for each device. Use `crosstune train`, or start "
+                f"this program with `torchrun --nproc-per-node {options.devices}`."
+            )
+        return describe(1)
+    group = _host_group()
+
+    def gather(value: Any) -> list[Any]:
+        values: list[Any] = [None] * processes
+        dist.all_gather_object(values, value, group=group)
+        return values
+
+    return attrs.evolve(describe(processes), rank=dist.get_rank(), gather=gather)
+
+
+def launch(options: EngineOptions, arguments: Sequence[str]) -> int | None:
+    count = options.devices or 1
+    if count == 1 or "WORLD_SIZE" in os.environ:
+        return None
+    if torch.cuda.is_available() and count > torch.cuda.device_count():
+        raise UserError(f"`devices` is {count}, but this machine has {torch.cuda.device_count()} GPUs.")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    # torchrun kills its workers this long after passing on a signal, which must leave time for a checkpoint.
+    defaults = {
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "900",
+        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+    }
+    command = [*torchrun, *rendezvous, "-m", "crosstune", *arguments]
+    with subprocess.Popen(command, env=defaults | dict(os.environ)) as child:
+        signal.signal(signal.SIGTERM, lambda number, _: child.send_signal(number))
+        signal.signal(signal.SIGINT, lambda number, _: child.send_signal(number))
+        return child.wait()
+
+
+def _world_size() -> int:
+    return (
+        dist.get_world_size()
+        if dist.is_available() and dist.is_initialized()
+        else int(os.environ.get("WORLD_SIZE", 1))
+    )
+
+
+@cache
+def _host_group() -> Any:
+    """Join the job. Small messages get a gloo group of their own, so they never wait on a GPU's queue."""
+    device = local_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+    return dist.new_group(backend="gloo")

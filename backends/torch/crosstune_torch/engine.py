@@ -1,0 +1,246 @@
+"""The engine: gradients, updates, evaluation and state, for the core's loop."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+import array_api_compat.torch as xp
+import numpy as np
+import torch
+from torch import Tensor
+
+from crosstune.backend import Batch, Cluster, Task, Totals
+from crosstune.backend import Tensor as Array
+from crosstune_torch.body import Inputs, sequence_starts
+from crosstune_torch.cluster import local_device
+from crosstune_torch.generate import decode
+from crosstune_torch.head import pick_logprobs
+from crosstune_torch.names import Naming
+from crosstune_torch.network import Network, load_network
+from crosstune_torch.optimizer import Updater
+from crosstune_torch.tensors import placed_like
+
+T = TypeVar("T")
+
+
+@contextmanager
+def out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        if (
+            isinstance(error, torch.OutOfMemoryError)
+            or "can't allocate memory" in text
+            or "out of memory" in text
+        ):
+            raise MemoryError(text) from error
+        raise
+
+
+class TorchEngine:
+    """Implements `crosstune.backend.Engine`."""
+
+    @out_of_memory()
+    def __init__(self, task: Task, cluster: Cluster) -> None:
+        self._task, self._cluster, self._device = task, cluster, local_device()
+        self._network = load_network(
+            task.model, task.options, cluster, trained=True, adapt_model=task.adapt_model
+        )
+        self._frozen = {
+            n: load_network(spec, task.options, cluster, trained=False) for n, spec in task.frozen.items()
+        }
+        self._networks = [self._network, *self._frozen.values()]
+        self._naming = Naming(None if self._network.adapted else self._network.body.model)
+        self._tensors = self._network.tensors()
+        self._checkpoints: bool | None = None
+        self._totals: list[dict[str, Tensor]] = []
+        self.native, self.budget = self._network.native, self._network.budget
+        self.adapter = self._network.adapted.adapter if self._network.adapted else None
+        self.why_no_trees = next((each.why_no_trees for each in self._networks if each.why_no_trees), None)
+
+    @out_of_memory()
+    def accumulate(self, batches: Sequence[Batch], *, scale: float, seed: int, last: bool) -> int:
+        inputs, body = self._inputs(batches), self._network.body
+        fixed = self._fixed_outputs(inputs)
+        scale *= self._cluster.processes  # DDP and FSDP average over ranks, and we want the sum.
+
+        def work() -> Tensor:
+            totals = self._totals_of(inputs, fixed, scale)
+            if body.balance_losses:
+                totals["loss"] = (
+                    totals["loss"]
+                    + torch.stack(body.balance_losses).mean() * inputs.device.unit_weights.sum()
+                )
+            self._totals.append({name: total.detach() for name, total in totals.items()})
+            return totals["loss"] * scale
+
+        checkpoints = self.budget.checkpoints(max(batch.sizes[0] for batch in batches))
+        with (
+            self._training(seed, checkpoints),
+            body.running(inputs),
+            self._network.placement.accumulating(last=last) as run,
+        ):
+            run(work).backward()
+        return sum(batch.sizes[0] for batch in batches)
+
+    @out_of_memory()
+    def update(self, learning_rate: float) -> tuple[Totals, float]:
+        norm = self._updater.gradient_norm()
+        totals, self._totals = self._summed(self._totals), []
+        if math.isfinite(norm) and np.isfinite(totals["loss"]):
+            self._updater.apply(learning_rate, norm)
+        self._updater.clear()
+        return totals, norm
+
+    @out_of_memory()
+    def evaluate(self, batches: Sequence[Batch]) -> Totals:
+        inputs = self._inputs(batches)
+        fixed = self._fixed_outputs(inputs)
+        return self._summed([self._infer(self._network, inputs, lambda: self._totals_of(inputs, fixed))])
+
+    @out_of_memory()
+    def predict(self, batches: Sequence[Batch]) -> list[Array]:
+        inputs = self._inputs(batches)
+        return self._cluster.gather(
+            self._infer(self._network, inputs, lambda: self._predictions(inputs)).cpu().numpy()
+        )
+
+    def generate(self, prompt: Sequence[int], limit: int, choose: Callable[[Array], int]) -> Iterator[int]:
+        def infer(work: Callable[[], T]) -> T:
+            with out_of_memory(), self._autocast():
+                return self._network.placement.infer(work)
+
+        return decode(self._network.body.model, infer, prompt, limit, choose)
+
+    def weights(self) -> Iterator[tuple[str, Array]]:
+        return self._naming.stored(self._tensors)
+
+    def optimizer_state(self) -> Iterator[tuple[str, Array]]:
+        return self._updater.state()
+
+    def load_weights(self, weights: Mapping[str, Array]) -> None:
+        with torch.no_grad():
+            for name, value in self._naming.loaded(self._tensors, weights):
+                self._tensors[name].copy_(placed_like(value, self._tensors[name]))
+
+    def load_optimizer_state(self, state: Mapping[str, Array], step: int) -> None:
+        self._updater.load(state, step)
+
+    @cached_property
+    def _updater(self) -> Updater:
+        trainable = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}
+        return Updater(trainable, self._naming, self._task.options)
+
+    def _inputs(self, batches: Sequence[Batch]) -> Inputs:
+        threshold = self._task.model.rope_threshold or math.inf
+        apart = any(each.body.kernel is None for each in self._networks)
+        apart |= any(batch.position_ids.max() >= threshold for batch in batches)
+        passes = max(len(sequence_starts(batch)) for batch in batches) if apart else None
+        return Inputs.of(batches[self._cluster.rank], self._device, passes)
+
+    def _fixed_outputs(self, inputs: Inputs) -> dict[str, Any]:
+        """What takes no gradient: each frozen model's states, and the reference's log-probabilities."""
+        fixed: dict[str, Any] = {"frozen": {}}
+        for name, network in self._frozen.items():
+            fixed["frozen"][name] = self._infer(
+                network, inputs, lambda body=network.body: _with_head(body, inputs)
+            )  # type: ignore[misc]
+        if self._task.objective.live_reference:
+            with self.native.disable_adapter():
+                fixed["reference_logprobs"] = self._infer(
+                    self._network, inputs, lambda: self._predictions(inputs)
+                )
+        return fixed
+
+    def _predictions(self, inputs: Inputs) -> Tensor:
+        body = self._network.body
+        states = body.states(inputs)
+        return states if body.spec.head == "classes" else body.head.logprobs(states, inputs.device.target_ids)
+
+    def _totals_of(
+        self, inputs: Inputs, fixed: Mapping[str, Any], scale: float | None = None
+    ) -> dict[str, Tensor]:
+        """With `scale`, the gradient of `scale * totals["loss"]` is about to be asked for."""
+        body, objective, batch = self._network.body, self._task.objective, inputs.device
+        produced = {name: value for name, value in fixed.items() if name != "frozen"}
+        with self._autocast():
+            states = body.states(inputs)
+            if body.spec.head == "classes":
+                produced["logits"] = states
+            elif objective.score_logits:
+                produced["logprobs"], produced["scores"] = self._scored(
+                    states, batch.target_ids, fixed["frozen"]
+                )
+            else:
+                coefficients = None
+                if scale is not None and objective.linear:
+                    zeros = torch.zeros_like(batch.target_weights, requires_grad=True)
+                    loss = objective.totals(batch, produced | {"logprobs": zeros}, xp)["loss"]
+                    (coefficients,) = torch.autograd.grad(loss * scale, zeros)
+                produced["logprobs"] = body.head.logprobs(states, batch.target_ids, coefficients)
+        with torch.autocast(self._device.type, enabled=False):
+            return objective.totals(batch, produced, xp)
+
+    def _scored(self, states: Tensor, target_ids: Tensor, frozen: Mapping[str, Any]) -> list[Tensor]:
+        head, score = self._network.body.head, self._task.objective.score_logits
+        assert score is not None
+
+        def of_chunk(part: Tensor, ids: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+            logits = head.logits(part)
+            theirs = {
+                name: to_logits(x) for (name, (_, to_logits)), x in zip(frozen.items(), others, strict=True)
+            }
+            with torch.autocast(self._device.type, enabled=False):
+                return pick_logprobs(logits, ids), score(logits, theirs, xp)
+
+        return head.chunked(
+            of_chunk, states, target_ids, *(their_states for their_states, _ in frozen.values())
+        )
+
+    def _infer(self, network: Network, inputs: Inputs, work: Callable[[], T]) -> T:
+        with network.body.running(inputs), self._autocast():
+            return network.placement.infer(work)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(
+            self._device.type, torch.bfloat16, enabled=self._task.options.precision == "bf16"
+        )
+
+    @contextmanager
+    def _training(self, seed: int, checkpoints: bool) -> Iterator[None]:
+        """The model is in training mode only in here, so whoever else uses it finds no dropout."""
+        model = self._network.body.model
+        if model.supports_gradient_checkpointing and checkpoints != self._checkpoints:
+            self._checkpoints = checkpoints
+            if checkpoints:
+                model.gradient_checkpointing_enable({"use_reentrant": False})
+            else:
+                model.gradient_checkpointing_disable()
+        with ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
+            torch.manual_seed(seed * self._cluster.processes + self._cluster.rank)
+            model.train()
+            stack.callback(model.eval)
+            yield
+
+    def _summed(self, totals: Sequence[Mapping[str, Tensor]]) -> Totals:
+        """Over micro-batches and ranks, in float64."""
+        local = {n: torch.stack([t[n] for t in totals]).cpu().numpy().sum(0, np.float64) for n in totals[0]}
+        everyone = self._cluster.gather(local)
+        return {name: np.sum([each[name] for each in everyone], axis=0) for name in local}
+
+
+def _with_head(body: Any, inputs: Inputs) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """A frozen model's states, and its head with a copy of the weights that outlasts their resharding."""
+    states, head = body.states(inputs), body.head
+    if head.layer is None:
+        return states, head.transform
+    weights = {
+        name: weight.clone() if body.sharded else weight for name, weight in head.layer.named_parameters()
+    }
+    return states, lambda part: head.transform(
+        torch.nn.functional.linear(part, weights["weight"], weights.get("bias"))
+    )

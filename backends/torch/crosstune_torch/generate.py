@@ -1,0 +1,37 @@
+"""Decoding with the model's own KV cache."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from crosstune.backend import Tensor
+
+
+def decode(
+    model: Any,
+    infer: Callable[[Callable[[], Any]], Any],
+    prompt: Sequence[int],
+    limit: int,
+    choose: Callable[[Tensor], int],
+) -> Iterator[int]:
+    """`infer` runs a function of no arguments without gradients, in the run's precision."""
+    takes = inspect.signature(model.forward).parameters
+    cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in takes), None)
+    arguments: dict[str, Any] = {"use_cache": True} | (
+        {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+    )
+    tokens, cached = list(prompt), 0
+    threshold = getattr(model.config, "original_max_position_embeddings", None)
+    for _ in range(limit):
+        if threshold and len(tokens) == threshold + 1:
+            # Past this length a long-context RoPE changes its frequencies, and the cached keys are stale.
+            arguments.pop(cache_name or "", None)
+            cached = 0
+        arguments["input_ids"] = torch.tensor([tokens[cached:]], device=model.device)
+        output = infer(lambda: model(**arguments))
+        if cache_name and (cache := getattr(output, cache_name, None)) is not None:
+            arguments[cache_name], cached = cache, len(tokens)
+        tokens.append(choose(output.logits[0, -1].float().cpu().numpy()))
+        yield tokens[-1]

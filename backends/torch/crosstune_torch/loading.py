@@ -1,0 +1,160 @@
+"""Builds the transformers model that a `ModelSpec` describes."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from crosstune import UserError
+from crosstune.backend import SHARED_FAMILIES, ModelSpec
+from crosstune_torch.tensors import from_numpy, to_numpy
+
+
+def load_base(
+    spec: ModelSpec, dtype: torch.dtype, *, four_bit: torch.device | None = None
+) -> tuple[Any, list[str]]:
+    """The model in `dtype` with its new tensors in fp32, and the names of those that the source lacked."""
+    if isinstance(spec.native, nn.Module):
+        return _adopt(spec), []
+    with torch.random.fork_rng(devices=[]), _quiet():
+        torch.manual_seed(spec.seed)
+        if spec.from_scratch:
+            model = empty_model(spec, "cpu")
+            unfit = [name for name, _ in model.named_parameters()] * (
+                spec.config.model_type in SHARED_FAMILIES
+            )
+        else:
+            model, unfit = _read(spec, dtype, four_bit)
+    parameters = dict(model.named_parameters())
+    fresh = []
+    for name in (name for name in unfit if name in parameters):
+        found = spec.stored_name(name, model.base_model_prefix)
+        old = None if found is None else spec.stored[found]
+        value = spec.fitted(name, tuple(parameters[name].shape), old, model.base_model_prefix)
+        parameters[name].data = from_numpy(value).to(parameters[name].device, torch.float32)
+        fresh += [name] * spec.may_be_new(name, model.base_model_prefix)
+    return model, fresh
+
+
+def empty_model(spec: ModelSpec, device: str) -> Any:
+    with torch.device(device), _explaining(spec):
+        return _auto_class(spec).from_config(
+            copy.deepcopy(spec.config), dtype=torch.float32, **_settings(spec)
+        )
+
+
+def _read(spec: ModelSpec, dtype: torch.dtype, four_bit: torch.device | None) -> tuple[Any, list[str]]:
+    settings = _settings(spec) | (_quantised(dtype, four_bit) if four_bit else {})
+    source = spec.source
+    if source is None:  # Another framework's model, which the core has written out.
+        settings["state_dict"] = {name: from_numpy(tensor) for name, tensor in spec.stored.items()}
+    with _explaining(spec):
+        loader = _auto_class(spec) if source else type(empty_model(spec, "meta"))
+        model, found = loader.from_pretrained(
+            source,
+            config=copy.deepcopy(spec.config),
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **settings,
+        )
+    return model, sorted({*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])})
+
+
+def _adopt(spec: ModelSpec) -> Any:
+    """Bring the user's own model in line with the run, in place."""
+    model, wanted = spec.native, spec.config.get_text_config()
+    classifies = type(model).__name__.endswith("ForSequenceClassification")
+    if classifies != (spec.head == "classes") or not (classifies or model.get_output_embeddings()):
+        raise UserError(
+            f"This trainer can't train a {type(model).__name__}. Load it with {_auto_class(spec).__name__}."
+        )
+    if classifies:
+        if model.config.num_labels != spec.config.num_labels:
+            raise UserError(
+                f"The model has {model.config.num_labels} labels and the data {spec.config.num_labels}. "
+                f"Load it with num_labels={spec.config.num_labels}, or pass its name."
+            )
+        model.config.update(
+            {key: getattr(spec.config, key) for key in ("id2label", "label2id", "problem_type")}
+        )
+    if (rows := model.get_input_embeddings().num_embeddings) < wanted.vocab_size:
+        model.resize_token_embeddings(wanted.vocab_size, mean_resizing=False)
+        resized = {
+            id(p)
+            for m in (model.get_input_embeddings(), model.get_output_embeddings())
+            if m
+            for p in m.parameters()
+        }
+        for name, parameter in model.named_parameters():
+            if id(parameter) in resized:
+                value = spec.fitted(
+                    name, tuple(parameter.shape), to_numpy(parameter[:rows]), model.base_model_prefix
+                )
+                parameter.data = from_numpy(value).to(parameter.device)
+    if not spec.dropout:
+        for module in model.modules():
+            for name, value in vars(module).items():
+                if isinstance(value, float) and (
+                    "dropout" in name or (name == "p" and isinstance(module, nn.Dropout))
+                ):
+                    setattr(module, name, 0.0)
+    return model
+
+
+def _auto_class(spec: ModelSpec) -> Any:
+    return (
+        transformers.AutoModelForCausalLM
+        if spec.head == "tokens"
+        else transformers.AutoModelForSequenceClassification
+    )
+
+
+def _settings(spec: ModelSpec) -> dict[str, Any]:
+    # transformers' SDPA has no soft cap.
+    capped = getattr(spec.config.get_text_config(), "attn_logit_softcapping", None)
+    return {"trust_remote_code": spec.trust_remote_code} | (
+        {"attn_implementation": "eager"} if capped else {}
+    )
+
+
+def _quantised(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    if find_spec("bitsandbytes") is None:
+        raise UserError('`load_in_4bit` needs bitsandbytes. Install it: pip install ".[4bit]"')
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"],
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+@contextmanager
+def _explaining(spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        way_out = " For new weights, set `from_scratch: true`." * isinstance(error, OSError)
+        raise UserError(f"transformers can't load {spec.source or 'the model'}: {cause}{way_out}") from error
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers would report as a problem each tensor that we are about to fill in or refuse."""
+    log = transformers.logging
+    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if bars:
+            log.enable_progress_bar()

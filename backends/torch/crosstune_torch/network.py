@@ -1,0 +1,125 @@
+"""A model made ready to run: loaded, adapted, probed and placed."""
+
+import logging
+from typing import Any
+
+import attrs
+import torch
+
+from crosstune import Registry, UserError
+from crosstune.backend import Budget, Cluster, EngineOptions, Footprint, ModelSpec, plan_budget, state_bytes
+from crosstune_torch.attention import Kernel
+from crosstune_torch.attention_segments import SegmentAttention
+from crosstune_torch.body import Body
+from crosstune_torch.cluster import local_device
+from crosstune_torch.loading import empty_model, load_base
+from crosstune_torch.lora import Adapted, add_adapter, saved_tensors
+from crosstune_torch.probe import checked_kernel, probe
+from crosstune_torch.sharding import Placement, Strategy, cast, choose_strategy
+
+logger = logging.getLogger("crosstune.torch")
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Network:
+    body: Body
+    placement: Placement
+    adapted: Adapted | None
+    why_no_trees: str | None
+    budget: Budget
+
+    @property
+    def native(self) -> Any:
+        return self.adapted.wrapper if self.adapted else self.body.model
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """What a checkpoint holds, under its names in memory."""
+        return self.adapted.tensors() if self.adapted else saved_tensors(self.body.model)
+
+
+def compute_dtype(options: EngineOptions) -> torch.dtype:
+    return torch.bfloat16 if options.precision == "bf16" else torch.float32
+
+
+def choose_kernel(spec: ModelSpec, options: EngineOptions, device: torch.device) -> type[Kernel]:
+    name = (
+        options.attention if options.attention != "auto" else "flex" if device.type == "cuda" else "segments"
+    )
+    text = spec.config.get_text_config()
+    head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
+    return checked_kernel(
+        Registry.get_or_raise("attention", name, backend="torch"), device, compute_dtype(options), head_size
+    )
+
+
+def load_network(
+    spec: ModelSpec, options: EngineOptions, cluster: Cluster, *, trained: bool, adapt_model: Any = None
+) -> Network:
+    device, dtype = local_device(), compute_dtype(options)
+    four_bit = trained and options.load_in_4bit
+    if trained and spec.lora is None and getattr(spec.config, "quantization_config", None):
+        raise UserError("This model's weights are quantised, so they can only be adapted. Set `lora_r`.")
+    kernel = choose_kernel(spec, options, device)
+    strategy = size_up(spec, options, cluster, trained=trained)[1] if cluster.processes > 1 else "single"
+
+    # A model that will be sharded waits on the host, where its stored dtype lets all ranks share the files.
+    as_stored = strategy == "fsdp" and spec.source is not None and spec.stored.dtypes == {"BF16"}
+    load_dtype = torch.bfloat16 if as_stored else dtype if spec.lora or not trained else torch.float32
+    model, fresh = load_base(spec, load_dtype, four_bit=device if four_bit else None)
+    if not trained:
+        model.requires_grad_(False)
+    adapted = add_adapter(model, spec, fresh) if spec.lora else None
+    if strategy != "fsdp":
+        cast(model, dtype)
+        model.to(device)
+
+    body = Body(model, spec, sharded=strategy == "fsdp")
+    why_no_trees = probe(body, SegmentAttention)
+    body.kernel = body.kernel and kernel
+    if adapt_model:
+        adapt_model(adapted.wrapper if adapted else model)
+    if options.torch_compile is True or (
+        options.torch_compile == "auto" and device.type == "cuda" and body.kernel
+    ):
+        body.compiled = True
+        for block in body.blocks:
+            block.compile(dynamic=True)
+    budget = _footprint(model, spec, options, cluster, strategy).budget
+    placement = Placement(
+        model, body.blocks, strategy if trained or strategy == "fsdp" else "single", cluster, device, dtype
+    )
+    return Network(body=body, placement=placement, adapted=adapted, why_no_trees=why_no_trees, budget=budget)
+
+
+def size_up(
+    spec: ModelSpec, options: EngineOptions, cluster: Cluster, *, trained: bool = True
+) -> tuple[Footprint, Strategy]:
+    """From a copy of the model that has shapes and no values."""
+    model = empty_model(spec, "meta").requires_grad_(trained)
+    if spec.lora:
+        add_adapter(model, spec, ())
+    strategy = choose_strategy(
+        options, cluster, _footprint(model, spec, options, cluster, "single").budget.state_bytes
+    )
+    return _footprint(model, spec, options, cluster, strategy), strategy
+
+
+def _footprint(
+    model: Any, spec: ModelSpec, options: EngineOptions, cluster: Cluster, strategy: Strategy
+) -> Footprint:
+    parameters = model.num_parameters()
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    shards = cluster.processes if strategy == "fsdp" else 1
+    held = state_bytes(parameters, trainable, options.precision)
+    if options.load_in_4bit:
+        packed = model.num_parameters(exclude_embeddings=True) - trainable
+        held -= state_bytes(packed, 0, options.precision) - packed * 9 // 16  # Four bits, and a scale for 64.
+    budget = plan_budget(
+        spec.config,
+        state_bytes=held // shards,
+        device_memory=cluster.device_memory,
+        precision=options.precision,
+        micro_batch_tokens=options.micro_batch_tokens,
+        gradient_checkpointing=options.gradient_checkpointing,
+    )
+    return Footprint(parameters=parameters, trainable=trainable, shards=shards, budget=budget)

@@ -1,0 +1,92 @@
+"""Clipping, the update, and the optimiser's state under the names of the weights."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from crosstune import Registry
+from crosstune.backend import EngineOptions, decays
+from crosstune_torch.names import Naming
+from crosstune_torch.tensors import placed_like
+
+
+def adamw(groups: list[dict[str, Any]], options: EngineOptions) -> torch.optim.Optimizer:
+    """An `optimizer` entry gets parameter groups with their `weight_decay`. The rate is set at each step."""
+    betas = (options.adam_beta1, options.adam_beta2)
+    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=options.adam_epsilon, fused=True)
+
+
+class Updater:
+    def __init__(self, parameters: Mapping[str, Tensor], naming: Naming, options: EngineOptions) -> None:
+        self._parameters, self._naming, self._max_norm = parameters, naming, options.max_grad_norm
+        groups = [
+            {
+                "params": [p for name, p in parameters.items() if decays(name, p.ndim) == decay],
+                "weight_decay": rate,
+            }
+            for decay, rate in ((True, options.weight_decay), (False, 0.0))
+        ]
+        filled = [group for group in groups if group["params"]]
+        self._optimizer = Registry.get_or_raise("optimizer", options.optim, backend="torch")(filled, options)
+        self._sharded = any(isinstance(parameter, DTensor) for parameter in parameters.values())
+
+    def gradient_norm(self) -> float:
+        """The one place in a step where the host waits for the device."""
+        gradients = [g.to_local() if isinstance(g, DTensor) else g for g in self._gradients()]
+        if gradients[0].is_cpu:
+            # Summing millions of squares in one fp32 pass loses digits on a CPU. Row by row doesn't.
+            squares = [torch.linalg.vector_norm(g, dim=-1).double().square().sum() for g in gradients]
+        else:
+            squares = [norm.square() for norm in torch._foreach_norm(gradients)]
+        total = torch.stack(squares).sum()
+        if self._sharded:
+            dist.all_reduce(total)
+        return math.sqrt(total.item())
+
+    def apply(self, learning_rate: float, norm: float) -> None:
+        optimizer = self._optimizer
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+        excess = (norm + 1e-6) / self._max_norm if self._max_norm else 1.0
+        if getattr(optimizer, "_step_supports_amp_scaling", False) and not self._sharded:
+            # A fused kernel divides by this as it reads the gradient, which saves a pass.
+            device = self._gradients()[0].device
+            optimizer.grad_scale = torch.full((), excess, device=device) if excess > 1 else None
+        elif excess > 1:
+            torch._foreach_mul_(self._gradients(), 1 / excess)
+        optimizer.step()
+
+    def clear(self) -> None:
+        self._optimizer.zero_grad()
+
+    def state(self) -> Iterator[tuple[str, Any]]:
+        held = {
+            name: self._optimizer.state.get(parameter, {}) for name, parameter in self._parameters.items()
+        }
+        for slot in sorted({slot for state in held.values() for slot in state} - {"step"}):
+            # A weight that has had no gradient yet has no state, which is the same as zeros.
+            tensors = {
+                name: held[name][slot] if slot in held[name] else torch.zeros_like(parameter)
+                for name, parameter in self._parameters.items()
+            }
+            yield from ((f"{name}.{slot}", tensor) for name, tensor in self._naming.stored(tensors))
+
+    def load(self, stored: Mapping[str, Any], step: int) -> None:
+        for slot in sorted({name.rpartition(".")[2] for name in stored}):
+            for name, value in self._naming.loaded(self._parameters, stored, f".{slot}"):
+                parameter = self._parameters[name]
+                count = torch.tensor(
+                    float(step), device=parameter.device if self._optimizer.defaults.get("fused") else "cpu"
+                )
+                self._optimizer.state[parameter] |= {
+                    slot: placed_like(value, parameter).contiguous(),
+                    "step": count,
+                }
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]

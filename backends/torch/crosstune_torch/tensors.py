@@ -1,0 +1,37 @@
+"""Moves tensors between torch and numpy, whole or sharded."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    tensor = whole(tensor).cpu()
+    return (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        if tensor.dtype == torch.bfloat16
+        else tensor.numpy()
+    )
+
+
+def from_numpy(array: Any) -> Tensor:
+    return torch.from_numpy(
+        array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else np.require(array, None, "W")
+    )
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Collective for a sharded tensor."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+
+def placed_like(value: Tensor, model: Tensor) -> Tensor:
+    """`value`, which every rank has whole, with the device, dtype and sharding of `model`."""
+    value = value.to(model.device, model.dtype)
+    if isinstance(model, DTensor):
+        return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+    return value
