@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from crosstune.cli.main import main
+from crosstune.testing import tiny_model
+
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -22,3 +25,26 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip(f"needs the public datasets in {SHARED_DATA}; CROSSTUNE_TEST_DATA names another folder")
     return SHARED_DATA
+
+
+@pytest.fixture(params=["torch", "jax"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and gives its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return run
