@@ -1,0 +1,136 @@
+"""The benchmark's jobs. Every contestant gets the same rows, in the same order, from these files."""
+
+import csv
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Job:
+    rows: Callable[[Path], Rows]
+    """From the folder of datasets, the training rows."""
+    peer: str
+    peer_settings: dict[str, Any]
+    """The fastest that `--search` has found. `micro_batch` is the peer's batch on the device."""
+    trainer: str = "sft"
+    model: str = CHAT_MODEL
+    batch_size: int = 8
+    steps: int = 5
+    learning_rate: float = 2e-5
+    warmup_steps: int = 0
+    max_length: int = 1024
+    lora_r: int | None = None
+    template: str | None = None
+    test_rows: Callable[[Path], Rows] | None = None
+    shuffle: bool = False
+    candidates: list[dict[str, Any]] = field(default_factory=list)
+
+    def chat_template(self) -> str | None:
+        if self.template is None:
+            return None
+        spec = find_spec("trl")
+        assert spec and spec.origin
+        return (Path(spec.origin).parent / "chat_templates" / self.template).read_text(encoding="utf-8")
+
+
+def _jsonl(path: Path) -> Rows:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def gsm8k(data: Path) -> Rows:
+    return [
+        {
+            "messages": [
+                {"role": "user", "content": row["question"]},
+                {"role": "assistant", "content": row["answer"]},
+            ]
+        }
+        for row in _jsonl(data / "gsm8k_train.jsonl")
+    ]
+
+
+def tool_calls(data: Path) -> Rows:
+    rows = _jsonl(data / "toolcall_openai.jsonl")
+    for message in (message for row in rows for message in row["messages"]):
+        message.setdefault("content", "")
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return rows
+
+
+def preferences(data: Path) -> Rows:
+    """The pairs that come to 1,024 tokens at most."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL)
+    rows = [
+        {
+            "prompt": row["input"]["messages"],
+            "chosen": row["preferred_output"],
+            "rejected": row["non_preferred_output"],
+        }
+        for row in _jsonl(data / "preference_openai.jsonl")
+    ]
+
+    def tokens(row: dict[str, Any]) -> int:
+        chats = [row["prompt"] + row[side] for side in ("chosen", "rejected")]
+        return sum(map(len, tokenizer.apply_chat_template(chats, return_dict=False)))
+
+    return [row for row in rows if tokens(row) <= 1024]
+
+
+def banking(split: str) -> Callable[[Path], Rows]:
+    def read(data: Path) -> Rows:
+        with (data / f"banking77_{split}.csv").open(encoding="utf-8", newline="") as file:
+            return [{"text": row["text"], "label": row["category"]} for row in csv.DictReader(file)]
+
+    return read
+
+
+_ONE = {"micro_batch": 1}
+_CAUSAL = [
+    _ONE,
+    {"micro_batch": 2},
+    {"micro_batch": 8},
+    {"micro_batch": 4, "padding_free": True, "max_length": None},
+    {"micro_batch": 1, "gradient_checkpointing": True},
+    {"micro_batch": 1, "torch_compile": True},
+]
+
+JOBS = {
+    "gsm8k": Job(gsm8k, "trl", _ONE, candidates=_CAUSAL),
+    "lora": Job(gsm8k, "trl", _ONE, lora_r=16, learning_rate=2e-4, candidates=_CAUSAL),
+    "tools": Job(tool_calls, "trl", _ONE, steps=3, template="qwen2_5.jinja", candidates=_CAUSAL),
+    "dpo": Job(
+        preferences,
+        "trl",
+        _ONE,
+        trainer="dpo",
+        batch_size=4,
+        steps=3,
+        learning_rate=1e-6,
+        candidates=[_ONE, {"micro_batch": 2}, {"micro_batch": 1, "precompute_ref_log_probs": True}],
+    ),
+    "banking77": Job(
+        banking("train"),
+        "transformers",
+        {"micro_batch": 32},
+        trainer="classify",
+        model="sentence-transformers/all-MiniLM-L6-v2",
+        batch_size=32,
+        steps=626,
+        learning_rate=3e-4,
+        warmup_steps=50,
+        max_length=512,
+        test_rows=banking("test"),
+        shuffle=True,
+        candidates=[{"micro_batch": 32}, {"micro_batch": 16}, {"micro_batch": 8}],
+    ),
+}
