@@ -50,6 +50,9 @@ class CadenceOptions(Options):
 
     logging_steps: int = option(default=1, help="Log every this many steps.", at_least=1, alters_run=False)
     report_to: tuple[Any, ...] = option(default=(), help="Registered loggers.", alters_run=False)
+    callbacks: tuple[Any, ...] = option(
+        default=(), help="Registered callbacks, by name or as {name, options}.", alters_run=False
+    )
     eval_steps: Literal["epoch"] | int | None = option(
         default=None,
         help="Evaluate every this many steps, as well as at the end.",

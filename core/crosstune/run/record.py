@@ -19,7 +19,7 @@ from crosstune.storage.ownership import RUN_MARK
 PATH_KEYS = ("model", "tokenizer", "chat_template", "dataset", "eval_dataset", "plugins")
 _COMPONENT_KEYS = {"trainer": "trainer", "backend": "backend", "optim": "optimizer", "collator": "collator"}
 _COMPONENT_KEYS |= {"lr_scheduler_type": "scheduler", "packing_strategy": "packer", "transforms": "transform"}
-_COMPONENT_KEYS |= {"report_to": "logger", "attention": "attention"}
+_COMPONENT_KEYS |= {"report_to": "logger", "callbacks": "callback", "attention": "attention"}
 
 
 def settings(job: Job) -> dict[str, Any]:

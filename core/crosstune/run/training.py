@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crosstune import plugins
-from crosstune.config.components import build_component
+from crosstune.config.components import build_component, component_name
 from crosstune.config.files import PYTHON_ONLY
 from crosstune.errors import UserError
 from crosstune.models.lora import warn_of_untrained_stops
@@ -181,10 +181,14 @@ def _announce(job: Job, devices: str) -> None:
 def _listeners(trainer: "Trainer", *, is_main: bool) -> list[Any]:
     config = trainer.config
     loggers = [build_component("logger", spec, config.backend) for spec in config.report_to if spec != "none"]
-    for callback in trainer.callbacks:
+    callbacks = [
+        build_component("callback", spec, config.backend) if component_name("callback", spec) else spec
+        for spec in (*config.callbacks, *trainer.callbacks)
+    ]
+    for callback in callbacks:
         check_callback(callback)
     listeners = [*(loggers if is_main else []), *plugins.installed, *plugins.load_named(config.plugins)]
-    listeners += [trainer, *trainer.callbacks]
+    listeners += [trainer, *callbacks]
     event_relay(listeners)  # Only to refuse a wrong signature before the model loads.
     return listeners
 
