@@ -52,7 +52,7 @@ class Blockwise:
         return out.reshape(q.shape)
 
     def scores(self, q: Array, k: Array, scope: Scope, i: Array, j: Array) -> Array:
-        """[kv_heads, rows, block] Of the queries of block `i` for the keys of block `j`, capped and masked."""
+        """[kv_heads, rows, block] Of the queries of block `i` for the keys of `j`, capped and masked."""
         block = self.multiple
 
         def part(index: Array, shape: tuple[int, int]) -> tuple[Array, Scope]:

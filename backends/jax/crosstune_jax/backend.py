@@ -10,13 +10,16 @@ import jax.numpy as jnp
 from crosstune import UserError
 from crosstune.backend import Cluster, EngineOptions, Footprint, Task, plan_budget, state_bytes
 from crosstune_jax import cluster as clusters
-from crosstune_jax.engine import JaxEngine, memory_errors
+from crosstune_jax.collator import Buckets
+from crosstune_jax.engine import JaxEngine
 from crosstune_jax.kernels import choose_kernel
 from crosstune_jax.loading import fill, move_into, outline, place
 from crosstune_jax.models.model import Model
 from crosstune_jax.models.weight import Weight, weights
+from crosstune_jax.programs import memory_errors
 from crosstune_jax.sharding import FSDP, REPLICATED_SHARE, TENSOR, axis_sizes, make_mesh
 from crosstune_jax.step import Step
+from crosstune_jax.topology import compiled_bytes, described_devices
 
 CPU_ACTIVATIONS = 2 * 2**30
 """By the core's estimate, which is twice what the layers keep here."""
@@ -33,7 +36,7 @@ class JaxBackend:
         return clusters.describe(clusters.find_devices(options), options)
 
     def load(self, task: Task, cluster: Cluster) -> JaxEngine:
-        step, _ = _outline(task, cluster, clusters.find_devices(task.options), present=True)
+        step, _ = outline_step(task, cluster, clusters.find_devices(task.options), present=True)
         with memory_errors():
             model = fill(step.model, task.model)
             for name, other in step.others.items():
@@ -45,11 +48,19 @@ class JaxBackend:
         return JaxEngine(attrs.evolve(step, model=model), task.options)
 
     def plan(self, task: Task, topology: str | None, tokens: int) -> tuple[Cluster, Footprint]:
-        cluster = self.connect(task.options)
-        return cluster, _outline(task, cluster, clusters.find_devices(task.options), present=False)[1]
+        if topology is None:
+            devices, memory = clusters.find_devices(task.options), None
+        else:
+            devices, memory = described_devices(topology)
+        cluster = clusters.describe(devices, task.options, memory)
+        step, footprint = outline_step(task, cluster, devices, present=False)
+        if topology is None:
+            return cluster, footprint
+        largest = max(tokens, step.budget.micro_batch_tokens)
+        return cluster, attrs.evolve(footprint, compiled_bytes=compiled_bytes(step, task.options, largest))
 
 
-def _outline(
+def outline_step(
     task: Task, cluster: Cluster, devices: Sequence[Any], *, present: bool
 ) -> tuple[Step, Footprint]:
     """The step with shapes for weights. Unless `present`, neither stored weights nor devices are touched."""
@@ -78,6 +89,9 @@ def _outline(
         gradient_checkpointing=options.gradient_checkpointing,
         cpu_activations=CPU_ACTIVATIONS,
     )
+    if options.micro_batch_tokens == "auto":
+        # Otherwise a full micro-batch would be padded to more than the budget.
+        budget = attrs.evolve(budget, micro_batch_tokens=Buckets().at_most(budget.micro_batch_tokens))
     platform = devices[0].platform
     for each in (model, *others.values()):
         place(each, mesh, dtype, trains=each is model)

@@ -60,7 +60,7 @@ def _join() -> None:
 
 
 def _is_pod() -> bool:
-    """Whether this TPU host is one of several. Kubernetes says so in the environment, and a VM's runtime knows."""
+    """Whether this TPU host may be one of several. On a VM, only jax's own discovery can tell."""
     if hosts := os.environ.get("TPU_WORKER_HOSTNAMES"):
         return "," in hosts or "MEGASCALE_COORDINATOR_ADDRESS" in os.environ
     return "TPU_SKIP_MDS_QUERY" not in os.environ

@@ -1,6 +1,7 @@
 """Fixed shapes. One number, the bucket, decides all of a batch's, so each bucket compiles once."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -30,11 +31,22 @@ class Buckets:
 
     def __call__(self, batch: Batch) -> Batch:
         tokens, targets, sequences = batch.sizes
-        bucket = self.smallest
-        while bucket < tokens or _targets(bucket) < targets or _sequences(bucket) < sequences:
-            stride = 2 ** (bucket.bit_length() - 1) // self.per_doubling
-            bucket += max(stride // self.smallest, 1) * self.smallest
+        bucket = next(
+            size
+            for size in self._sizes()
+            if size >= tokens and _targets(size) >= targets and _sequences(size) >= sequences
+        )
         return batch.padded(bucket, _targets(bucket), _sequences(bucket))
+
+    def at_most(self, tokens: int) -> int:
+        return max(itertools.takewhile(lambda size: size <= tokens, self._sizes()), default=self.smallest)
+
+    def _sizes(self) -> Iterator[int]:
+        size = self.smallest
+        while True:
+            yield size
+            stride = 2 ** (size.bit_length() - 1) // self.per_doubling
+            size += max(stride // self.smallest, 1) * self.smallest
 
 
 def _targets(bucket: int) -> int:

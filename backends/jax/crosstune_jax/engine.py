@@ -1,15 +1,10 @@
 """The engine: it owns the arrays, and feeds them to the compiled programs."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from crosstune import UserError
 from crosstune.backend import Adapter, Batch, Budget, EngineOptions, Tensor, Totals
@@ -17,20 +12,9 @@ from crosstune_jax import generate
 from crosstune_jax.collator import stack
 from crosstune_jax.models.model import Model
 from crosstune_jax.models.weight import Values
-from crosstune_jax.optimizer import Optimizer, shardings
-from crosstune_jax.sharding import REPLICAS
+from crosstune_jax.programs import Programs, memory_errors
 from crosstune_jax.step import Step
 from crosstune_jax.tensors import to_devices, to_host
-
-
-@contextlib.contextmanager
-def memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
-            raise
-        raise MemoryError(str(error).splitlines()[0]) from error
 
 
 class JaxEngine:
@@ -40,22 +24,11 @@ class JaxEngine:
 
     def __init__(self, step: Step, options: EngineOptions) -> None:
         self._step, self._trained = step, step.model.trained()
-        self._optimizer = Optimizer(options, self._trained, step.mesh)
+        self._programs = Programs(step, options)
+        self._optimizer = self._programs.optimizer
         self._optimizer_state: Any = None
         self._gradients: Values | None = None
         self._totals: list[Any] = []
-
-        whole, model = NamedSharding(step.mesh, P()), step.model
-        gradients = shardings(self._optimizer.gradient_shapes)
-        self._accumulate = jax.jit(step.accumulate, donate_argnums=0, out_shardings=(gradients, whole))
-        self._evaluate = jax.jit(step.evaluate, out_shardings=whole)
-        self._predict = jax.jit(step.predict, out_shardings=whole)
-        self._new_cache = jax.jit(
-            partial(generate.empty_cache, model, step.dtype), static_argnums=0, out_shardings=whole
-        )
-        self._extend = jax.jit(
-            partial(generate.extend, model, step.dtype), donate_argnums=1, out_shardings=whole
-        )
 
     @property
     def native(self) -> Model:
@@ -70,20 +43,20 @@ class JaxEngine:
         return self._step.budget
 
     def accumulate(self, batches: Sequence[Batch], *, scale: float, seed: int, last: bool) -> int:
-        with self._running():
+        with self._programs.running():
             batch = self._on_devices(batches)
             if self._gradients is None:
                 self._gradients = self._optimizer.zero_gradients()
             # If the call fails, the donated gradients are gone, and the step with them.
             gradients, totals, self._gradients, self._totals = self._gradients, self._totals, None, []
-            self._gradients, more = self._accumulate(
+            self._gradients, more = self._programs.accumulate(
                 gradients, self._step.state(), batch, *_scalars(scale, seed)
             )
             self._totals = [*totals, more]
         return int(batch.input_ids.size)
 
     def update(self, learning_rate: float) -> tuple[Totals, float]:
-        with self._running():
+        with self._programs.running():
             rounds, self._totals = jax.device_get(self._totals), []
             totals = jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=np.float64), *rounds)
             scalars = np.float32(learning_rate), np.float32(totals["loss"])
@@ -95,12 +68,12 @@ class JaxEngine:
             return totals, float(norm)
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
-        with self._running():
-            return jax.device_get(self._evaluate(self._step.state(), self._on_devices(batches)))  # type: ignore[no-any-return]
+        with self._programs.running():
+            return jax.device_get(self._programs.evaluate(self._step.state(), self._on_devices(batches)))  # type: ignore[no-any-return]
 
     def predict(self, batches: Sequence[Batch]) -> list[Tensor]:
-        with self._running():
-            return list(np.array(self._predict(self._step.state(), self._on_devices(batches))))
+        with self._programs.running():
+            return list(np.array(self._programs.predict(self._step.state(), self._on_devices(batches))))
 
     def generate(self, prompt: Sequence[int], limit: int, choose: Callable[[Tensor], int]) -> Iterator[int]:
         if self.native.lm_head is None:
@@ -108,13 +81,13 @@ class JaxEngine:
         self._check(np.array(prompt), len(prompt))
 
         def new_cache(capacity: int) -> Any:
-            with self._running():
-                return self._new_cache(capacity)
+            with self._programs.running():
+                return self._programs.empty_cache(capacity)
 
         def extend(*arguments: Any) -> Any:
             state = self._step.state()
-            with self._running():
-                return jax.block_until_ready(self._extend(state.trained | state.fixed, *arguments))
+            with self._programs.running():
+                return jax.block_until_ready(self._programs.extend(state.trained | state.fixed, *arguments))
 
         return generate.generate(self.native, new_cache, extend, prompt, limit, choose)
 
@@ -137,21 +110,14 @@ class JaxEngine:
 
     def _started_state(self) -> Any:
         if self._optimizer_state is None:
-            with self._running():
+            with self._programs.running():
                 self._optimizer_state = self._optimizer.init(self._step.state().trained)
         return self._optimizer_state
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        # Left alone, a GPU or TPU rounds the inputs of an fp32 product to fewer bits.
-        precision = "highest" if self._step.dtype == jnp.float32 else None
-        with memory_errors(), jax.set_mesh(self._step.mesh), jax.default_matmul_precision(precision):
-            yield
 
     def _on_devices(self, batches: Sequence[Batch]) -> Batch:
         batch = stack(batches, self._step.multiple)
         self._check(np.append(batch.input_ids, batch.target_ids), batch.position_ids.max() + 1)
-        sharding = NamedSharding(self._step.mesh, P(REPLICAS))
+        sharding = self._programs.by_replica
         return batch.map(lambda array: jax.make_array_from_callback(array.shape, sharding, array.__getitem__))
 
     def _check(self, ids: Tensor, length: int) -> None:
@@ -159,7 +125,7 @@ class JaxEngine:
         for model in (self.native, *self._step.others.values()):
             if ids.max() >= (size := model.config.vocab_size):
                 raise UserError(
-                    f"The token id {ids.max()} is outside the model's vocabulary of {size}. Check `tokenizer`."
+                    f"Token {ids.max()} is outside the model's vocabulary of {size}. Check `tokenizer`."
                 )
             if length > (longest := model.architecture.longest or length):
                 raise UserError(

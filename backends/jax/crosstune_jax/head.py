@@ -49,7 +49,7 @@ class Head:
     def backward(
         self, cotangents: Produced, weights: Values, gradients: Values
     ) -> tuple[Produced, Array, Values]:
-        """What `forward` gives, the gradient of `hidden`, and `gradients` plus that of the head's `weights`."""
+        """What `forward` gives, the gradient of `hidden`, and `gradients` plus that of `weights`."""
         replicas = jnp.arange(len(self.hidden))[:, None]
 
         def turn(index: Array, state: tuple[Produced, Array, Values]) -> tuple[Produced, Array, Values]:

@@ -1,16 +1,68 @@
-"""Chooses the attention kernel."""
+"""Chooses the attention kernel. A fused one must first agree with blockwise attention on this very device."""
 
+import logging
+import math
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from crosstune import Registry, UserError
-from crosstune_jax.attention import Kernel
+from crosstune.backend import Reading, Sample, TokenSequence, build_batch
+from crosstune_jax.attention import Kernel, Scope
+from crosstune_jax.attention_blockwise import Blockwise
 from crosstune_jax.models.architecture import Architecture
+
+logger = logging.getLogger("crosstune.jax")
+
+FASTEST = {"tpu": "splash", "gpu": "triton"}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
+"""Of the largest difference over the largest magnitude."""
 
 
 def choose_kernel(name: str, architecture: Architecture, platform: str, dtype: Any, *, check: bool) -> Kernel:
-    kernel: Kernel = Registry.create(
-        "attention", "blockwise" if name == "auto" else name, architecture, backend="jax"
-    )
-    if reason := kernel.why_not(platform):
-        raise UserError(f"`attention: {name}` can't be used: {reason}. Use `attention: auto`.")
-    return kernel
+    """`auto` falls back with a notice; a kernel that was asked for by name is used or refused."""
+    # An accelerator's matrix units want larger blocks than a CPU's caches do.
+    plain = Blockwise(architecture) if platform == "cpu" else Blockwise(architecture, 128)
+    if (chosen := FASTEST.get(platform, "blockwise") if name == "auto" else name) == "blockwise":
+        return plain
+    kernel: Kernel = Registry.create("attention", chosen, architecture, backend="jax")
+    reason = kernel.why_not(platform) or (_disagreement(kernel, plain, dtype) if check else None)
+    if reason is None:
+        return kernel
+    if name != "auto":
+        raise UserError(f"`attention: {name}` can't be used, because {reason}. Use `attention: auto`.")
+    logger.info("Using blockwise attention and not the faster %s kernel, because %s.", chosen, reason)
+    return plain
+
+
+def _disagreement(kernel: Kernel, plain: Blockwise, dtype: Any) -> str | None:
+    """Compares values and gradients on packed samples, with a branch and a window, over several blocks."""
+    a = plain.architecture
+    ids = [np.arange(200), np.r_[:70, 900:1000], np.arange(300, 420)]
+    samples = [Sample((TokenSequence(each.astype(np.int32), each.astype(np.int32)),)) for each in ids]
+    batch = build_batch(samples, Reading(causal=a.causal), share=a.causal)
+    batch = batch.padded(math.lcm(512, kernel.multiple))
+    scope = Scope(batch.ends, batch.position_ids, jnp.array(150))
+    rng, group = np.random.default_rng(0), a.heads // a.kv_heads
+    shapes = [(batch.sizes[0], heads, a.head_size) for heads in (2 * group, 2, 2, 2 * group)]
+    inputs = [(rng.standard_normal(shape) / 2).astype(dtype) for shape in shapes]
+
+    def results(kernel: Kernel) -> list[Any]:
+        def run(scope: Scope, *inputs: Any) -> Any:
+            out, pull = jax.vjp(lambda q, k, v: kernel(q, k, v, kernel.plan(scope), None), *inputs[:3])
+            return out, *pull(inputs[3])
+
+        with jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
+            return [np.asarray(each, np.float32) for each in jax.jit(run)(scope, *inputs)]
+
+    try:
+        found = results(kernel)
+    except Exception as error:  # A kernel compiler may raise anything, and there is another way to go.
+        return f"it failed here ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
+    pairs = zip(found, results(plain), strict=True)
+    difference = np.max([np.abs(own - right).max() / np.abs(right).max() for own, right in pairs])
+    if difference <= TOLERANCES[jnp.dtype(dtype).name]:
+        return None
+    return f"its results here differ from blockwise attention's by {difference:.1e}"

@@ -1,4 +1,4 @@
-"""From a `ModelSpec` to a `Model`: first its shapes, which is all that planning needs, and then its values."""
+"""From a `ModelSpec` to a `Model`: first its shapes, which are enough for planning, then its values."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -46,7 +46,7 @@ def outline(spec: ModelSpec, *, look_at_weights: bool = True) -> Model:
     model.origin.name_or_path = spec.source or getattr(spec.native, "name_or_path", "")
     if isinstance(spec.native, Model) and spec.native.origin.adapter is not None:
         raise UserError(
-            "This model already has an adapter. Save it with `save_pretrained`, and give that folder as `model`."
+            "This model already has an adapter. Give the folder that `save_pretrained` writes as `model`."
         )
     if spec.lora is not None:
         shapes, prefix = _shapes(model), model.architecture.prefix
@@ -56,7 +56,9 @@ def outline(spec: ModelSpec, *, look_at_weights: bool = True) -> Model:
             stored = lambda name: spec.stored.shapes.get(spec.stored_name(name, prefix) or "")  # noqa: E731
         else:
             stored = shapes.get
-        lora.attach(model, spec.lora, [name for name, shape in shapes.items() if stored(name) != shape])
+        # A grown embedding is not among these: its new rows are trained as token rows.
+        fresh = [name for name in shapes if spec.may_be_new(name, prefix) and stored(name) != shapes[name]]
+        lora.attach(model, spec.lora, fresh)
     return model
 
 

@@ -9,7 +9,7 @@ FAMILIES += ["bert", "roberta", "distilbert"]
 
 ENTRIES = {
     "collator": {"default": "collator:Buckets"},
-    "attention": {"blockwise": "attention_blockwise:Blockwise"},
+    "attention": {name: f"attention_{name}:{name.title()}" for name in ("blockwise", "splash", "triton")},
     "optimizer": {"adamw": "optimizer:adamw"},
     "model": {family: f"models.families:{family}" for family in FAMILIES},
 }

@@ -65,8 +65,10 @@ def by_replica(x: Array, *, last: str | None = None) -> Array:
     """Keep each of the R rows of `x` on its own replica, with the last dimension divided along `last`."""
     if not (sizes := _open_axes()):
         return x
-    spec = _row_spec(sizes, [None] * (x.ndim - 2) + [last], x.shape[1:]) if len(x) > 1 or last else P()
-    return jax.lax.with_sharding_constraint(x, spec if len(x) > 1 else P(None, *spec[1:]))  # type: ignore[no-any-return]
+    rows, *rest = _row_spec(sizes, [None] * (x.ndim - 2) + [last], x.shape[1:])
+    # Generation has one row, which every replica computes.
+    constrained: Array = jax.lax.with_sharding_constraint(x, P(rows if len(x) > 1 else None, *rest))
+    return constrained
 
 
 def on_each_device(
@@ -93,4 +95,4 @@ def _open_axes() -> dict[str, int]:
 
 def _row_spec(sizes: Mapping[str, int], axes: Sequence[str | None], shape: Sequence[int]) -> P:
     fitting = (a if a in sizes and n % sizes[a] == 0 else None for a, n in zip(axes, shape, strict=True))
-    return P(tuple(axis for axis in REPLICAS if axis in sizes), *fitting)
+    return P(tuple(axis for axis in REPLICAS if axis in sizes) or None, *fitting)

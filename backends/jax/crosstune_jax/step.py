@@ -62,9 +62,11 @@ class Step:
             )
 
         if (copies := self.mesh.shape[DATA]) > 1:
+            # A TPU kernel runs only where no axis is left to the compiler, even one of size 1.
+            manual = {axis for axis, size in self.mesh.shape.items() if axis == DATA or size == 1}
             specs = (P(DATA), P(DATA), P(DATA), P(), P())
             local = jax.shard_map(
-                local, in_specs=specs, out_specs=P(DATA), axis_names={DATA}, check_vma=False
+                local, in_specs=specs, out_specs=P(DATA), axis_names=manual, check_vma=False
             )
         seeds = jax.random.split(jax.random.wrap_key_data(seed, impl="threefry2x32"), copies)
         gradients, totals = local(gradients, batch, seeds, state, scale)

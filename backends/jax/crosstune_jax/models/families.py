@@ -1,4 +1,4 @@
-"""The families. Each is an entry of the registry's `model` category: a transformers config -> `Architecture`."""
+"""The families, which are entries of the category `model`: a transformers config -> `Architecture`."""
 
 from typing import Any
 

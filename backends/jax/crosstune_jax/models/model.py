@@ -1,5 +1,6 @@
 """The whole model: embeddings, the layers under `scan`, and a head. R rows of T tokens run at once."""
 
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from crosstune.backend import Adapter, write_weights
+from crosstune.backend import ADAPTER_PREFIX, Adapter, write_weights
 from crosstune_jax.attention import NO_WINDOW, Kernel, Scope, attend
 from crosstune_jax.attention_blockwise import Blockwise
 from crosstune_jax.models.architecture import ACTIVATIONS, Architecture, LayerKind
@@ -116,8 +117,14 @@ class Model(nnx.Module):
         """Write a folder that transformers loads; with an adapter, one that PEFT loads."""
         folder, adapter = Path(folder), self.origin.adapter
         folder.mkdir(parents=True, exist_ok=True)
-        tensors = (t for w in self.trained().values() for t in to_host(w.label, w.get_value()))
-        write_weights(folder, tensors, "model" if adapter is None else "adapter_model")
+        trained = self.trained()
+        tensors = [to_host(weight.label, weight.get_value()) for weight in trained.values()]
+        if adapter is not None and adapter.modules.tied and adapter.modules.embedding in adapter.saved:
+            # PEFT looks for a tied matrix that it trains whole under both of its names.
+            tied = trained[f"{ADAPTER_PREFIX}{adapter.modules.embedding}.weight"]
+            twin = f"{ADAPTER_PREFIX}{adapter.modules.output_layer}.weight"
+            tensors.append(to_host(attrs.evolve(tied.label, name=twin), tied.get_value()))
+        write_weights(folder, itertools.chain(*tensors), "model" if adapter is None else "adapter_model")
         if adapter is None:
             self.config.save_pretrained(folder)
         else:
@@ -188,7 +195,7 @@ class Model(nnx.Module):
         return by_layer(ropes, lambda rope: tables.get(rope) or (jnp.ones_like(cos), jnp.zeros_like(sin)))
 
     def scan(self, run: Callable[[Layer, T, Array, Mode], T], carry: T, mode: Mode) -> T:
-        """`carry = run(layer, carry, index, mode)` for each layer. One layer is compiled, however many run."""
+        """`carry = run(layer, carry, index, mode)` for each layer. Only one layer is compiled."""
         graph, stack = nnx.split(self.layers)
         mode = mode.fork()
 

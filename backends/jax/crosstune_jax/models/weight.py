@@ -36,7 +36,7 @@ class Label:
 
 
 class Weight(nnx.Param[Any]):
-    """Its value has transformers' layout, after a leading axis in a stack. Until loaded, it is only a shape."""
+    """Its value has transformers' layout, after a leading axis in a stack. Until loaded, only a shape."""
 
     label: Label
 

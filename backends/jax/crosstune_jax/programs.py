@@ -1,0 +1,52 @@
+"""A step's functions under `jit`: what each donates, and where its results live."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from crosstune.backend import EngineOptions
+from crosstune_jax import generate
+from crosstune_jax.optimizer import Optimizer, shardings
+from crosstune_jax.sharding import REPLICAS
+from crosstune_jax.step import Step
+
+
+class Programs:
+    """These need only the shapes of the weights. Each compiles when first called, under `running`."""
+
+    def __init__(self, step: Step, options: EngineOptions) -> None:
+        self._step = step
+        self.optimizer = Optimizer(options, step.model.trained(), step.mesh)
+        self.by_replica = NamedSharding(step.mesh, P(REPLICAS))
+        # Small results are replicated, so that every process can read them.
+        whole, gradients = NamedSharding(step.mesh, P()), shardings(self.optimizer.gradient_shapes)
+        self.accumulate = jax.jit(step.accumulate, donate_argnums=0, out_shardings=(gradients, whole))
+        self.evaluate = jax.jit(step.evaluate, out_shardings=whole)
+        self.predict = jax.jit(step.predict, out_shardings=whole)
+        empty_cache, extend = (
+            partial(f, step.model, step.dtype) for f in (generate.empty_cache, generate.extend)
+        )
+        self.empty_cache = jax.jit(empty_cache, static_argnums=0, out_shardings=whole)
+        self.extend = jax.jit(extend, donate_argnums=1, out_shardings=whole)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        # Left alone, a GPU or TPU rounds the inputs of an fp32 product to fewer bits.
+        precision = "highest" if self._step.dtype == jnp.float32 else None
+        with memory_errors(), jax.set_mesh(self._step.mesh), jax.default_matmul_precision(precision):
+            yield
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise MemoryError(str(error).splitlines()[0]) from error

@@ -1,0 +1,101 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from crosstune import UserError
+from crosstune.backend import EngineOptions
+from crosstune.testing import tiny_model
+from crosstune_jax.backend import JaxBackend
+from crosstune_jax.sharding import axis_sizes
+from tests.jax_backend.on_many_devices import run
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return str(tiny_model(tmp_path_factory.mktemp("model"), vocab_size=96))
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return {lora: run(folder, lora) for lora in (False, True)}
+
+
+def run_processes(folder, cases, *environments):
+    """Each process's result for each case."""
+    command = [sys.executable, "-m", "tests.jax_backend.on_many_devices", folder, json.dumps(cases)]
+    started = [
+        subprocess.Popen(
+            command,
+            cwd=Path(__file__).parents[2],
+            env={**os.environ, "JAX_PLATFORMS": "cpu", **each},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for each in environments
+    ]
+    try:
+        outputs = [process.communicate(timeout=600)[0] for process in started]
+    finally:
+        for process in started:
+            process.kill()
+    assert [process.returncode for process in started] == [0] * len(started)
+    return [[json.loads(line) for line in text.splitlines() if line.startswith("{")] for text in outputs]
+
+
+def assert_same(found, expected):
+    np.testing.assert_allclose(found["steps"], expected["steps"], rtol=1e-4)
+    np.testing.assert_allclose(found["logprobs"], expected["logprobs"], rtol=1e-4)
+    assert found["text"] == expected["text"]
+
+
+def test_four_devices_equal_one(folder, alone):
+    cases = [
+        {"devices": 4},
+        {"devices": 4, "mesh": {"fsdp": -1, "tensor": 2}},
+        {"devices": 4, "mesh": {"data": 2, "tensor": 2}, "lora": True},
+        {"devices": 4, "mesh": {"data": 2, "fsdp": 2}},
+    ]
+    (results,) = run_processes(folder, cases, {})
+    assert [(each["replicas"], each["shards"]) for each in results] == [(4, 1), (2, 4), (2, 2), (4, 2)]
+    for case, result in zip(cases, results, strict=True):
+        assert_same(result, alone[case.get("lora", False)])
+
+
+def test_two_processes_equal_one(folder, alone):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
+    cases = [{"sharding": "fsdp"}, {"lora": True}]
+    first, second = run_processes(folder, cases, *({**cluster, "JAX_PROCESS_ID": rank} for rank in "01"))
+    assert first == second
+    assert [each["shards"] for each in first] == [2, 1]
+    assert first[0]["gathered"] == [{"rank": ""}, {"rank": "é" * 9}]
+    assert_same(first[0], alone[False])
+    assert_same(first[1], alone[True])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mesh": {"model": 2}}, "axis 'model'"),
+        ({"mesh": {"data": -1, "fsdp": -1}}, "only one may be -1"),
+        ({"mesh": {"data": 0}}, "must be positive"),
+        ({"mesh": {"tensor": 3, "data": -1}}, "the 4 device"),
+        ({"mesh": {"fsdp": 4}, "sharding": "none"}, "contradicts"),
+    ],
+)
+def test_a_mesh_that_cannot_be_is_refused(options, message):
+    with pytest.raises(UserError, match=message):
+        axis_sizes(EngineOptions(**options), 4)
+
+
+def test_half_a_cluster_is_refused(monkeypatch):
+    monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
+    with pytest.raises(UserError, match="JAX_COORDINATOR_ADDRESS=''"):
+        JaxBackend().connect(EngineOptions())
