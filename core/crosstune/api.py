@@ -1,5 +1,6 @@
 """Runs by name, from a config file or a mapping."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,9 +9,12 @@ import attrs
 
 from crosstune import plugins
 from crosstune.backends import choose_backend
-from crosstune.config.aliases import ALIASES
 from crosstune.config.files import read_config, refuse_python_only
+from crosstune.config.foreign.layers import dpo_key, overlaid
+from crosstune.config.foreign.spellings import respelled
+from crosstune.config.foreign.table import TRL_SCRIPT_KEYS
 from crosstune.config.values import convert
+from crosstune.console import show_messages
 from crosstune.errors import UserError
 from crosstune.registry import Registry
 
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
     from crosstune.run.options import TrainerConfig
     from crosstune.run.state import Run
     from crosstune.trainers.base import Trainer
+
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -32,9 +38,12 @@ def evaluate(
 ) -> dict[str, float]:
     """Score `model` on `eval_dataset`, or if there is none on `dataset`."""
     values = merged(config, overrides)
-    if values.get("eval_dataset") is None:
-        values |= {"eval_dataset": values.get("dataset"), "dataset": None, "streaming": False}
-    return make_trainer(None, values).evaluate()
+    trainer = make_trainer(None, values)
+    if (given := trainer.arguments).eval_dataset is None:
+        trainer = type(trainer)(
+            attrs.evolve(given, eval_dataset=given.dataset, dataset=None, streaming=False)
+        )
+    return trainer.evaluate()
 
 
 def merged(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +52,7 @@ def merged(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
         refuse_python_only({key: value for key, value in values.items() if key not in overrides})
     else:
         values = attrs.asdict(config, recurse=False) if attrs.has(type(config)) else dict(config or {})
-    return {key: value for key, value in values.items() if not _superseded(key, overrides)} | dict(overrides)
+    return overlaid(values, overrides)
 
 
 def trainer_class(values: Mapping[str, Any], *, needs_backend: bool = True) -> "type[Trainer]":
@@ -51,9 +60,10 @@ def trainer_class(values: Mapping[str, Any], *, needs_backend: bool = True) -> "
     from crosstune.trainers.base import Trainer
 
     plugins.load_named(convert("plugins", values.get("plugins", ()), tuple[str, ...]))
-    name = convert("trainer", values.get("trainer", "sft"), str)
+    name = _trainer_name(values)
+    asked = convert("backend", respelled("backend", values.get("backend") or "auto"), str)
     try:
-        backend = choose_backend(convert("backend", values.get("backend", "auto"), str), values.get("model"))
+        backend = choose_backend(asked, values.get("model"))
     except UserError:
         if needs_backend:
             raise
@@ -67,9 +77,20 @@ def trainer_class(values: Mapping[str, Any], *, needs_backend: bool = True) -> "
 def make_trainer(config: Any, overrides: Mapping[str, Any], *, needs_backend: bool = True) -> "Trainer":
     values = merged(config, overrides)
     found = trainer_class(values, needs_backend=needs_backend)
-    return found(found.config_class(**values))
+    if "trainer" not in values:
+        show_messages()
+        if key := dpo_key(values):
+            logger.info("The config names no trainer but has `%s`, so this is `trainer: dpo`.", key)
+        elif any(key in values for key in TRL_SCRIPT_KEYS):
+            logger.info("The config names no trainer, so this is sft. For `trl dpo`, add `--trainer dpo`.")
+    return found(found.config_class(**values | {"trainer": _trainer_name(values)}))
 
 
-def _superseded(key: str, overrides: Mapping[str, Any]) -> bool:
-    """Whether an override gives the same setting under another name."""
-    return ALIASES.get(key, key) in {ALIASES.get(name, name) for name in overrides}
+def _trainer_name(values: Mapping[str, Any]) -> str:
+    if "trainer" in values:
+        return str(convert("trainer", values["trainer"], str))
+    if (key := dpo_key(values)) and not Registry.exists("trainer", "dpo"):
+        raise UserError(
+            f"`{key}` belongs to the trainer dpo. Install it: pip install ./plugins/crosstune-preference"
+        )
+    return "dpo" if key else "sft"

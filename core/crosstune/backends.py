@@ -13,10 +13,12 @@ def choose_backend(name: str, model: Any = None) -> str:
         if not Registry.exists("backend", name):
             Registry.get_or_raise("backend", name)
         if missing := missing_modules(name):
-            raise UserError(f"The {name} backend needs {', '.join(missing)}. Install it: {_install(name)}")
+            raise UserError(
+                f"The {name} backend needs {', '.join(missing)}. Install it: {install_command(name)}"
+            )
         return name
     if not (usable := installed_backends()):
-        commands = " or ".join(map(_install, Registry.list_implementations("backend")))
+        commands = " or ".join(map(install_command, Registry.list_implementations("backend")))
         raise UserError(f"No backend is installed. Install one: {commands}")
     packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
     return next(
@@ -39,7 +41,7 @@ def missing_modules(backend: str) -> list[str]:
     return [module for module in _metadata(backend, "requires", ()) if find_spec(module) is None]
 
 
-def _install(backend: str) -> str:
+def install_command(backend: str) -> str:
     return str(_metadata(backend, "install", f"pip install {' '.join(missing_modules(backend))}"))
 
 

@@ -18,6 +18,8 @@ ENTRIES = {
         **dict.fromkeys(["constant", "constant_with_warmup"], "crosstune.optimization:constant"),
         "linear": "crosstune.optimization:linear",
         "cosine": "crosstune.optimization:cosine",
+        "cosine_with_min_lr": "crosstune.optimization:CosineWithMinLr",
+        "linear_with_min_lr": "crosstune.optimization:LinearWithMinLr",
     },
     "source": {
         **dict.fromkeys(["json", "jsonl", "ndjson"], "crosstune.sources.readers.json:read_json"),
@@ -36,9 +38,19 @@ ENTRIES = {
     },
 }
 
+LOGGERS = {
+    "tensorboard": ("TensorBoard", "tensorboardX"),
+    "wandb": ("WeightsAndBiases", "wandb"),
+    "mlflow": ("MLflow", "mlflow"),
+}
+"""Each has an extra of its own name, which brings the module that it needs."""
+
 
 @hookimpl
 def register(registry: type[Registry]) -> None:
+    for name, (attribute, module) in LOGGERS.items():
+        needs = {"requires": [module], "install": f'pip install ".[{name}]"'}
+        registry.do_register("logger", f"crosstune.loggers.{name}:{attribute}", name, needs)
     for category, references in ENTRIES.items():
         for name, reference in references.items():
             # These collators take transformers' list of features, and so set targets and not shapes.

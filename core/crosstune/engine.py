@@ -80,6 +80,10 @@ class Cluster:
     device_memory: int | None = None
     """Bytes in each accelerator, free or not; None on a CPU."""
     bf16_is_fast: bool = False
+    attention: str | None = None
+    """The kernel that `attention: auto` tries first."""
+    peak_memory: Callable[[], int | None] = lambda: None
+    """The most bytes that this process has had in use on one accelerator; None on a CPU."""
     gather: Callable[[Any], list[Any]] = lambda value: [value]
     """Every process calls this with a JSON value, and gets all of them, by rank."""
 

@@ -19,7 +19,10 @@ class OptimizerOptions(Options):
     learning_rate: float | None = option(
         default=None, help="The peak rate. Default: 2e-5; 2e-4 with LoRA, 3e-4 from scratch.", at_least=0
     )
-    lr_scheduler_type: object = option(default="linear", help="constant, linear, cosine or a plugin's.")
+    lr_scheduler_type: object = option(
+        default="linear",
+        help="constant, linear, cosine, a plugin's, or such as {name: cosine_with_min_lr, min_lr_rate: 0.1}.",
+    )
     warmup_steps: int | float = option(
         default=0, help="Steps over which the rate rises from 0. Below 1, a share of all steps.", at_least=0
     )
@@ -42,6 +45,24 @@ def linear(progress: float) -> float:
 
 def cosine(progress: float) -> float:
     return 0.5 * (1.0 + math.cos(math.pi * progress))
+
+
+class CosineWithMinLr:
+    """Ends at `min_lr_rate` times the peak rate, and not at 0."""
+
+    decay = staticmethod(cosine)
+
+    def __init__(self, min_lr_rate: float) -> None:
+        if not 0 <= min_lr_rate <= 1:
+            raise UserError(f"`min_lr_rate` is a share of the peak rate, from 0 to 1, not {min_lr_rate}.")
+        self.floor = min_lr_rate
+
+    def __call__(self, progress: float) -> float:
+        return self.floor + (1.0 - self.floor) * self.decay(progress)
+
+
+class LinearWithMinLr(CosineWithMinLr):
+    decay = staticmethod(linear)
 
 
 def schedule(options: OptimizerOptions, total_steps: int) -> Callable[[int], float]:

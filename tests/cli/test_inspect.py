@@ -30,7 +30,7 @@ def job(tmp_path, monkeypatch):
         path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
         encoder = Encoder(tokenizer, EncodingOptions(overlong="truncate"), transform, max_length=24)
         data = prepare(FeedOptions(dataset=str(path), **options), encoder, max_length=24, batch_size=1)
-        return SimpleNamespace(config=None, tokenizer=tokenizer, data=data, total_steps=6)
+        return SimpleNamespace(config=None, tokenizer=tokenizer, data=data, total_steps=6, why_no_trees="so")
 
     return job
 

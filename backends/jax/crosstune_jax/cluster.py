@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 
 from crosstune import UserError
 from crosstune.backend import Cluster, EngineOptions, cache_home
+from crosstune_jax.kernels import FASTEST
 from crosstune_jax.plugin import tpu_is_attached
 from crosstune_jax.sharding import TENSOR, axis_sizes
 
@@ -95,6 +96,8 @@ def describe(devices: Sequence[Any], options: EngineOptions, memory: int | None 
         replicas=len(devices) // axis_sizes(options, len(devices))[TENSOR],
         device_memory=memory,
         bf16_is_fast=first.platform == "tpu" or (first.platform == "gpu" and _has_bf16(capability)),
+        attention=FASTEST.get(first.platform, "blockwise"),
+        peak_memory=lambda: (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"),
         gather=gather,
     )
 

@@ -23,6 +23,10 @@ def local_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() and _world_size() == 1 else "cpu")
 
 
+def fastest_attention(device: torch.device) -> str:
+    return "flex" if device.type == "cuda" else "segments"
+
+
 def describe(processes: int) -> Cluster:
     """`processes` devices like this one."""
     device = local_device()
@@ -39,6 +43,8 @@ def describe(processes: int) -> Cluster:
         replicas=processes,
         device_memory=memory,
         bf16_is_fast=bf16_is_fast,
+        attention=fastest_attention(device),
+        peak_memory=lambda: torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
     )
 
 

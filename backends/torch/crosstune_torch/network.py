@@ -11,7 +11,7 @@ from crosstune.backend import Budget, Cluster, EngineOptions, Footprint, ModelSp
 from crosstune_torch.attention import Kernel
 from crosstune_torch.attention_segments import SegmentAttention
 from crosstune_torch.body import Body
-from crosstune_torch.cluster import local_device
+from crosstune_torch.cluster import fastest_attention, local_device
 from crosstune_torch.loading import empty_model, load_base
 from crosstune_torch.lora import Adapted, add_adapter, saved_tensors
 from crosstune_torch.probe import checked_kernel, probe
@@ -42,9 +42,7 @@ def compute_dtype(options: EngineOptions) -> torch.dtype:
 
 
 def choose_kernel(spec: ModelSpec, options: EngineOptions, device: torch.device) -> type[Kernel]:
-    name = (
-        options.attention if options.attention != "auto" else "flex" if device.type == "cuda" else "segments"
-    )
+    name = fastest_attention(device) if options.attention == "auto" else options.attention
     text = spec.config.get_text_config()
     head_size = getattr(text, "head_dim", None) or text.hidden_size // getattr(text, "num_attention_heads", 1)
     return checked_kernel(

@@ -21,6 +21,7 @@ def parse_flags(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any]]:
             words = flags[name.replace("-", "_")] = [value] if equals else []
         else:
             words.append(argument)
+    leading += flags.pop("config", [])  # As TRL's command takes its file.
     if len(leading) > 1 or any(word.startswith("-") for word in leading):
         raise UserError(f"Expected one file and then `--key value` flags, but got: {' '.join(leading)}")
     return next(iter(leading), None), {key: _value(key, words) for key, words in flags.items()}

@@ -58,4 +58,4 @@ def for_using(file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
     kept = ("backend", "plugins", "trust_remote_code", "chat_template_kwargs", "add_special_tokens")
     kept += ("max_length", "truncation_side", "columns", "dataset_text_field")
     output = {"model": values.get("output_dir", "trainer_output")} if file else {}
-    return output | {key: values[key] for key in kept if key in values} | flags
+    return api.merged(output | {key: values[key] for key in kept if key in values}, flags)

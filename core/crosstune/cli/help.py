@@ -3,14 +3,50 @@
 import shutil
 import textwrap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import attrs
 
+from crosstune.config.schema import key_types
+from crosstune.config.values import members
 
-def key_groups(config_class: type) -> Iterator[tuple[str, list["attrs.Attribute[Any]"]]]:
-    """Each group's title and keys. A key stands in the group that first declared it, with its final default."""
-    final = attrs.fields_dict(config_class)
+_MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES = {
+    "train": f"{_MODEL} --dataset chats.jsonl --lora-r 16",
+    "evaluate": "--model trainer_output --dataset test.jsonl",
+    "inspect": f"{_MODEL} --dataset chats.jsonl --rows 5",
+    "plan": "config.yaml --devices 8",
+    "verify": f"{_MODEL} --dataset chats.jsonl",
+    "generate": '--model trainer_output --prompt "Name three rivers."',
+    "predict": "--model trainer_output --dataset tickets.csv",
+    "export": "trainer_output/checkpoint-500 --output-dir merged",
+    "report": "runs/full runs/lora --output comparison.html",
+    "plugins": "--check",
+    "new-plugin": "focal",
+    "doctor": "",
+}
+
+_FIRST_GROUPS = ["Run", "Model", "Data", "Tokens and targets", "Tokenizer", "Batches", "Optimiser", "LoRA"]
+_FIRST_GROUPS += [
+    "Logging, evaluation and checkpoints",
+    "Backend and devices",
+    "Layout: speed and memory only",
+]
+_COLUMN = 34
+
+Field = Any
+"""An `attrs.Attribute`."""
+
+
+def key_groups(config_class: type) -> list[tuple[str, list[Field]]]:
+    """Each group's title and keys, in reading order. A trainer's own groups come after those of all."""
+    order = {title: place for place, title in enumerate(_FIRST_GROUPS)}
+    return sorted(_declared(config_class), key=lambda group: order.get(group[0], len(order)))
+
+
+def _declared(config_class: type) -> Iterator[tuple[str, list[Field]]]:
+    """A key stands in the group that first declared it, with its final default."""
+    final = attrs.fields_dict(config_class).copy()
     for group in reversed(config_class.__mro__):
         own = [
             final.pop(f.name) for f in (attrs.fields(group) if attrs.has(group) else ()) if f.name in final
@@ -19,7 +55,7 @@ def key_groups(config_class: type) -> Iterator[tuple[str, list["attrs.Attribute[
             yield (vars(group).get("__doc__") or group.__name__).strip().partition("\n")[0].rstrip("."), own
 
 
-def default_text(field: "attrs.Attribute[Any]") -> str:
+def default_text(field: Field) -> str:
     value = field.default
     if value is attrs.NOTHING:
         return "required"
@@ -28,17 +64,32 @@ def default_text(field: "attrs.Attribute[Any]") -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+def choices(kind: Any) -> list[str]:
+    """The values of a type that has only a few. A plain boolean is given bare, so it lists none."""
+    kinds = [each for each in members(kind) if each is not type(None)]
+    if kinds == [bool] or not all(each is bool or get_origin(each) is Literal for each in kinds):
+        return []
+    return [str(value) for each in kinds for value in get_args(each) or ("true", "false")]
+
+
 def help_text(usage: str, about: str, *config_classes: type, only: tuple[str, ...] = ()) -> str:
-    width = min(shutil.get_terminal_size().columns, 120)
     lines = [f"Usage: crosstune {usage}", "", about]
-    for title, fields in (group for each in config_classes for group in key_groups(each)):
-        if shown := [field for field in fields if not only or field.name in only]:
-            lines += ["", f"{title}:"]
-        for field in shown:
-            default = default_text(field)
-            text = field.metadata.get("help", "") + (f" [{default}]" if default else "")
-            flag = f"  --{field.name.replace('_', '-')}".ljust(33) + " "
-            lines += textwrap.wrap(text.strip(), width, initial_indent=flag, subsequent_indent=" " * 34) or [
-                flag
-            ]
+    if (command := usage.partition(" ")[0]) in EXAMPLES:
+        lines += ["", "Example:", f"  crosstune {command} {EXAMPLES[command]}".rstrip()]
+    for config_class in config_classes:
+        types = key_types(config_class)
+        for title, fields in key_groups(config_class):
+            if shown := [field for field in fields if not only or field.name in only]:
+                lines += ["", f"{title}:"]
+                lines += [line for field in shown for line in _key_lines(field, types[field.name])]
     return "\n".join(lines)
+
+
+def _key_lines(field: Field, kind: Any) -> list[str]:
+    default, values = default_text(field), ",".join(choices(kind))
+    flag = f"  --{field.name.replace('_', '-')}" + f" {{{values}}}" * bool(values)
+    width = max(min(shutil.get_terminal_size().columns, 120) - _COLUMN, 20)
+    text = textwrap.wrap(field.metadata.get("help", "") + f" [{default}]" * bool(default), width)
+    if len(flag) > _COLUMN - 2 or not text:
+        text.insert(0, "")
+    return [(flag.ljust(_COLUMN) + text[0]).rstrip(), *(" " * _COLUMN + line for line in text[1:])]

@@ -12,13 +12,16 @@ from rich.console import Console
 from rich.text import Text
 
 from crosstune.encoding.tokenised import common_length
+from crosstune.layout.rounds import WORTHWHILE_SAVING, prefix_saving
 from crosstune.samples import IGNORE, Sample, TokenSequence
 
 if TYPE_CHECKING:
+    from crosstune.feeds.feed import Feed
     from crosstune.run.prepare import Job
 
 STREAM_SAMPLES = 10_000
 """How much of a stream the statistics cover. A stream may have no end."""
+SHARING_STEPS = 20
 _RUN_CHARACTERS = 600
 _BINS, _BAR = 8, 40
 
@@ -53,6 +56,24 @@ def inspect(job: "Job", *, as_json: bool, rows: int) -> None:
             screen.lines([f"packing fill: {feed.packing_fill:.1%}"])
         per_epoch = "unknown for a stream" if streaming else f"{feed.steps_per_epoch:,}"
         screen.lines([f"steps an epoch: {per_epoch}", f"steps in all: {job.total_steps or 0:,}"])
+        screen.lines([f"shared prefixes: {_sharing(job, feed)}"])
+
+
+def _sharing(job: "Job", feed: "Feed") -> str:
+    if reason := job.why_no_trees:
+        return f"none, because {reason}"
+    if job.config.share_prefixes is False:
+        return "none, because `share_prefixes` is false"
+    steps = list(islice(feed.steps(), min(SHARING_STEPS, job.total_steps or SHARING_STEPS)))
+    sizes = [sum(len(ids) for each in step.samples for ids in job.reading.needed_ids(each)) for step in steps]
+    shared = [
+        size / prefix_saving(step.samples, job.reading) for step, size in zip(steps, sizes, strict=True)
+    ]
+    saving = sum(sizes) / sum(shared) if any(sizes) else 1.0
+    text = f"{1 - 1 / saving:.1%} fewer tokens to compute ({saving:.2f}x), over the first {len(steps)} steps"
+    return text + ", too few to be worth it" * (
+        saving < WORTHWHILE_SAVING and job.config.share_prefixes == "auto"
+    )
 
 
 def _json_lines(samples: Iterable[Sample]) -> Iterator[str]:

@@ -12,6 +12,7 @@ from crosstune.config.values import convert
 from crosstune.registry import Registry
 
 _KEYS = "CONFIG is a YAML, TOML or JSON file with the same keys. Flags beat it; --debug adds tracebacks."
+_KEYS += "\nThe keys of TRL, transformers and EasyDeL work too."
 
 
 def read_arguments(arguments: Sequence[str], command: str, about: str) -> dict[str, Any] | None:
@@ -27,7 +28,7 @@ def read_arguments(arguments: Sequence[str], command: str, about: str) -> dict[s
 
 
 def train(arguments: Sequence[str]) -> int | None:
-    about = "Example: crosstune train --model HuggingFaceTB/SmolLM2-135M-Instruct --dataset chats.jsonl --lora-r 16"
+    about = "Trains, and writes output_dir. `--trainer NAME --help` lists that trainer's keys too."
     if (values := read_arguments(arguments, "train", about)) is None:
         return None
     trainer = api.make_trainer(None, values)

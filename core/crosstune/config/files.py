@@ -69,8 +69,8 @@ def refuse_python_only(values: Mapping[str, Any]) -> None:
 
     if keys := [key for key, value in values.items() if marked(value)]:
         raise UserError(
-            f"This config is of a run whose {', '.join(f'`{key}`' for key in keys)} existed only in Python, so "
-            "the file can't repeat it. Run the program again, or give those keys new values."
+            f"This config is of a run whose {', '.join(f'`{key}`' for key in keys)} existed only in Python, "
+            "so the file can't repeat it. Run the program again, or give those keys new values."
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, dataclass_transform, get_type_hints
 import attrs
 
 from crosstune.config.aliases import translate
+from crosstune.config.foreign.table import RULES
 from crosstune.config.values import convert
 from crosstune.errors import UserError, did_you_mean
 
@@ -47,10 +48,13 @@ class _Checked(type):
 
     def __call__(cls, **given: Any) -> Any:
         types = key_types(cls)
-        values = translate(given, types)
+        # Other projects' keys describe a whole run, so they mean nothing to a single group.
+        is_run = "trainer" in types
+        values = translate(given, types) if is_run else given
         for key in values:
             if key not in types:
-                hint = did_you_mean(key, types) or " `crosstune train --help` lists the keys."
+                hint = did_you_mean(key, types) or (is_run and did_you_mean(key, RULES))
+                hint = hint or " `--help` lists the keys."
                 raise UserError(f"Unknown config key {key!r}.{hint}")
         for field in attrs.fields(cls):
             if field.default is attrs.NOTHING and field.name not in values:

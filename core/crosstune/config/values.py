@@ -12,6 +12,8 @@ import cattrs
 from crosstune.errors import UserError, did_you_mean
 
 _REFUSALS = (ValueError, TypeError, KeyError, cattrs.ForbiddenExtraKeysError)
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+"""With YAML 1.1's spellings, which files written for other trainers use."""
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
 
 
@@ -60,7 +62,7 @@ def _is_mapping(kind: Any) -> bool:
 
 
 def _to_bool(value: Any, _: type) -> bool:
-    return value if isinstance(value, bool) else {"true": True, "false": False}[str(value).lower()]
+    return _TRUTHS[str(value).lower()]
 
 
 def _to_float(value: Any, _: type) -> float:

@@ -8,6 +8,8 @@ from crosstune.config.schema import Options, option, options
 
 @options
 class EncodingOptions(Options):
+    """Tokens and targets"""
+
     dataset_text_field: str | None = option(
         default=None, help="The column to train on as plain text, whatever other columns there are."
     )

@@ -132,6 +132,11 @@ class Report:
                 f"{self.name}: the column {labels[0]!r} is ignored. To predict it, use `trainer: classify`;"
                 " to choose rows by it, the `filter` transform."
             )
+        if self.targets and {"chosen", "rejected"} <= set(map(fold, self.unused_columns)):
+            lines.append(
+                f"{self.name}: the columns 'chosen' and 'rejected' are ignored. To learn the preference, use"
+                " `trainer: dpo`."
+            )
         return lines
 
     def check(self) -> None:

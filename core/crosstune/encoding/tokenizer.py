@@ -28,6 +28,8 @@ _INSERTED_SPACE = re.compile(f"(?<=[{_UNSPACED}]) +| +(?=[{_UNSPACED}])")
 
 @options
 class TokenizerOptions(Options):
+    """Tokenizer"""
+
     tokenizer: Any = option(default=None, help="A name, a folder or a `vocab.txt`. Default: the model's.")
     chat_template: str | None = option(
         default=None, help="Jinja text, a file that holds it, or `chatml`. Default: the tokenizer's."

@@ -12,6 +12,7 @@ from typing import IO, Any
 from filelock import FileLock
 
 from crosstune.cache_home import cache_home
+from crosstune.console import activity
 from crosstune.encoding.encoder import Encoder
 from crosstune.encoding.report import Report
 from crosstune.errors import UserError
@@ -32,8 +33,10 @@ def prepared(source: Source, encoder: Encoder) -> tuple[Store, Report]:
     def write(file: IO[bytes]) -> None:
         report, writer = Report(source.name), StoreWriter(file)
         rows = source.rows(report)
-        for samples in tokenised(rows, encoder, report, source=0, skip_bad_rows=source.skip_bad_rows):
-            writer.add(samples)
+        with activity(f"Tokenising {source.name}", "rows") as shown:
+            for samples in tokenised(rows, encoder, report, source=0, skip_bad_rows=source.skip_bad_rows):
+                writer.add(samples)
+                shown.done = report.rows
         writer.finish({"report": report.to_json(), "names": _names(source)})
 
     stamp = source.origin.stamp()

@@ -11,6 +11,8 @@ DEFAULT_BATCH_SIZE = 8
 
 @options
 class FeedOptions(SourceOptions):
+    """Batches"""
+
     seed: int = option(default=42, help="Decides the order of the data and every random value.", at_least=0)
     shuffle: bool = option(default=True, help="Take the data in a new order each epoch, not in file order.")
     streaming: bool = option(

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
+from crosstune.console import activity
 from crosstune.engine import Totals
 from crosstune.errors import UserError, did_you_mean
 from crosstune.run.options import CadenceOptions
@@ -24,11 +25,12 @@ def evaluate(session: Session) -> dict[str, float]:
     for name, feed in session.job.data.evaluation.items():
         totals: Totals = {}
         weight = 0.0
-        for _, rounds in session.laid_out(feed.steps(), feed):
-            weight += total_weight(rounds)
-            for each in rounds:
-                for key, total in session.engine.evaluate(each.batches).items():
-                    totals[key] = totals.get(key, 0) + np.asarray(total, np.float64)
+        with activity(f"Evaluating {name}".strip(), "batches", feed.steps_per_epoch) as shown:
+            for _, rounds in shown.counting(session.laid_out(feed.steps(), feed)):
+                weight += total_weight(rounds)
+                for each in rounds:
+                    for key, total in session.engine.evaluate(each.batches).items():
+                        totals[key] = totals.get(key, 0) + np.asarray(total, np.float64)
         prefix = f"eval_{name}_" if name else "eval_"
         metrics |= {prefix + key: value for key, value in session.summarize(totals, weight).items()}
     return metrics

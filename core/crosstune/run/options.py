@@ -48,15 +48,25 @@ class RunOptions(Options):
 class CadenceOptions(Options):
     """Logging, evaluation and checkpoints"""
 
-    logging_steps: int = option(default=1, help="Log every this many steps.", at_least=1, alters_run=False)
-    report_to: tuple[Any, ...] = option(default=(), help="Registered loggers.", alters_run=False)
+    logging_steps: int | float = option(
+        default=1,
+        help="Log every this many steps. Below 1, a share of all steps, as in `eval_steps` and `save_steps`.",
+        above=0,
+        alters_run=False,
+    )
+    report_to: tuple[Any, ...] = option(
+        default=(), help="Loggers: tensorboard, wandb, mlflow or a plugin's.", alters_run=False
+    )
+    run_name: str | None = option(
+        default=None, help="What loggers call the run. Default: the name of `output_dir`.", alters_run=False
+    )
     callbacks: tuple[Any, ...] = option(
         default=(), help="Registered callbacks, by name or as {name, options}.", alters_run=False
     )
-    eval_steps: Literal["epoch"] | int | None = option(
+    eval_steps: Literal["epoch"] | int | float | None = option(
         default=None,
         help="Evaluate every this many steps, as well as at the end.",
-        at_least=1,
+        above=0,
         alters_run=False,
     )
     sample_prompts: tuple[str, ...] = option(
@@ -65,7 +75,7 @@ class CadenceOptions(Options):
     sample_max_new_tokens: int = option(
         default=64, help="The longest such reply.", at_least=1, alters_run=False
     )
-    save_steps: Literal["epoch"] | int = option(
+    save_steps: Literal["epoch"] | int | float = option(
         default=500,
         help="Save a checkpoint every this many steps, and at the end. 0: only when interrupted.",
         at_least=0,

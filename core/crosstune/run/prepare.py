@@ -115,7 +115,7 @@ def prepare(trainer: "Trainer", replicas: int = 1, *, resuming: bool = False) ->
         running_config, lora = without_dropout(model_config), lora and attrs.evolve(lora, dropout=0.0)
     spec = attrs.evolve(base.spec, config=running_config, lora=lora, dropout=not config.disable_dropout)
     data = _prepare_data(trainer, tokenizer, model_config.get_text_config().vocab_size, resuming)
-    return Job(
+    job = Job(
         trainer=trainer,
         config=config,
         tokenizer=tokenizer,
@@ -124,6 +124,19 @@ def prepare(trainer: "Trainer", replicas: int = 1, *, resuming: bool = False) ->
         spec=spec,
         data=data,
     )
+    trainer.config = _in_whole_steps(config, job.total_steps)
+    return attrs.evolve(job, config=trainer.config)
+
+
+def _in_whole_steps(config: TrainerConfig, total_steps: int | None) -> TrainerConfig:
+    """A cadence below 1 is a share of the run, rounded up as transformers rounds it."""
+    steps = {}
+    for key in ("logging_steps", "eval_steps", "save_steps"):
+        if isinstance(value := getattr(config, key), float):
+            if value > 1:
+                raise UserError(f"`{key}` must be a whole number, or a share below 1, not {value}.")
+            steps[key] = math.ceil(value * (total_steps or 1))
+    return attrs.evolve(config, **steps) if steps else config  # type: ignore[arg-type]
 
 
 def takes_features(collator: Any, backend: str | None) -> bool:

@@ -1,47 +1,170 @@
-"""Shows a run as it goes: a bar on a terminal, plain lines anywhere else."""
+"""Shows a run as it goes: a panel on a terminal or in a notebook, and plain lines anywhere else."""
 
+import contextlib
+import importlib
 import logging
-from collections.abc import Mapping
+import shlex
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+import numpy as np
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
 
+from crosstune import console
+from crosstune.layout.memory import GIB
 from crosstune.run.state import Run, StepResult
 
 logger = logging.getLogger(__name__)
 
+_RECENT_STEPS = 50
+_CURVE_POINTS = 4096
+_NOTEBOOK_SECONDS = 1.0
+_BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.,:-=*#"
+
 
 class ProgressDisplay:
-    def __init__(self) -> None:
-        console = Console(stderr=True)
-        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
-        live = console.is_terminal and not console.is_jupyter
-        self._bar = (
-            Progress(*columns, console=console, speed_estimate_period=600, redirect_stdout=False)
-            if live
-            else None
-        )
+    def __init__(self, device_memory: Callable[[], int | None] = lambda: None) -> None:
+        self._device_memory = device_memory
+        self._shown, self._first_step = contextlib.ExitStack(), contextlib.ExitStack()
+        self._on_terminal = False
+        self._cell: Any = None
+        self._cell_drawn = 0.0
+        self._recent: deque[StepResult] = deque(maxlen=_RECENT_STEPS)
+        self._losses = _Curve()
+        self._taken = self._step = self._total = 0
+        self._loss = self._pace = self._left = ""
 
     def on_start(self, run: Run) -> None:
-        if self._bar:
-            self._bar.add_task("starting", total=run.total_steps, completed=run.step)
-            self._bar.start()
-
-    def on_step(self, run: Run, result: StepResult) -> None:
-        text = f"loss {result.loss:.4f}  {result.tokens / result.step_seconds:,.0f} tokens/s"
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=result.step, description=text)
-        elif run.logs(result):
-            logger.info(
-                "step %d/%d  %s  grad_norm %.3g  learning_rate %.3g",
-                *(result.step, run.total_steps, text, result.grad_norm, result.learning_rate),
-            )
-
-    def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
-        logger.info(
-            "step %d  %s", run.step, "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        self._step, self._total = run.step, run.total_steps
+        self._on_terminal = self._shown.enter_context(console.pinned(self))
+        if console.in_notebook() and console.shows_notices():
+            display = importlib.import_module("IPython.display").display
+            self._cell = display(self._bundle(), raw=True, display_id=True)
+        self._first_step.enter_context(
+            console.activity("Taking the first step, which includes any compiling")
         )
 
+    def on_step(self, run: Run, result: StepResult) -> None:
+        self._first_step.close()
+        # The first step includes compiling, so it counts only until there is another.
+        if self._taken == 1:
+            self._recent.clear()
+        self._taken += 1
+        self._recent.append(result)
+        self._losses.add(result.loss)
+        self._measure(result)
+        if self._cell is not None:
+            if time.monotonic() - self._cell_drawn >= _NOTEBOOK_SECONDS:
+                self._draw_cell()
+        elif not self._on_terminal and run.logs(result):
+            rates = f"grad_norm {result.grad_norm:.3g}  learning_rate {result.learning_rate:.3g}"
+            parts = [f"step {self._step}/{self._total}", self._loss, rates, self._pace, self._left]
+            logger.info("%s", "  ".join(filter(None, parts)))
+
+    def on_evaluation(self, run: Run, metrics: Mapping[str, float]) -> None:
+        scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        logger.info("step %d  %s", run.step, scores)
+
     def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+        self._first_step.close()
+        self._shown.close()
+        if self._cell is not None:
+            self._draw_cell()
+        elif self._on_terminal and self._taken:
+            logger.info("%s", "\n".join(self.lines(Console(stderr=True).width)))
+
+    def lines(self, width: int) -> list[str]:
+        fancy = console.encodable(_BLOCKS) == _BLOCKS
+        # The bar and the curve stand one above the other, and what follows them needs about 45 columns.
+        size = max(8, min(40, width - 48))
+        filled = size * self._step // self._total
+        bar = ("━" if fancy else "#") * filled + ("·" if fancy else ".") * (size - filled)
+        curve = sparkline(self._losses.points, size, _BLOCKS if fancy else _ASCII_BLOCKS)
+        lines = [f"{bar}  step {self._step:,}/{self._total:,}  {self._left}"]
+        lines += [f"{curve:<{size}}  {self._loss}  {self._pace}"] * bool(curve)
+        return [line.rstrip() for line in lines]
+
+    def __rich_console__(self, _: Console, options: ConsoleOptions) -> RenderResult:
+        for line in self.lines(options.max_width):
+            text = Text(line, no_wrap=True, overflow="crop")
+            text.highlight_regex(r"^\S+", "cyan")
+            yield text
+
+    def _measure(self, result: StepResult) -> None:
+        seconds = [each.step_seconds for each in self._recent]
+        speed = sum(each.tokens for each in self._recent) / sum(seconds)
+        memory = self._device_memory() or _process_memory()
+        steps_left = self._total - result.step
+        self._step, self._loss = result.step, f"loss {result.loss:.4f}"
+        self._pace = f"{speed:,.0f} tokens/s" + (f"  {memory / GIB:.1f} GiB" if memory else "")
+        known = steps_left and self._taken > 1
+        self._left = f"{console.duration(steps_left * sum(seconds) / len(seconds))} left" if known else ""
+
+    def _bundle(self) -> dict[str, str]:
+        return {"text/plain": "\n".join(self.lines(88))}
+
+    def _draw_cell(self) -> None:
+        self._cell.update(self._bundle(), raw=True)
+        self._cell_drawn = time.monotonic()
+
+
+class _Curve:
+    """The means of ever longer stretches of a series, so that it stays small however long the run is."""
+
+    def __init__(self) -> None:
+        self.points: list[float] = []
+        self._stretch = 1
+        self._pending: list[float] = []
+
+    def add(self, value: float) -> None:
+        self._pending.append(value)
+        if len(self._pending) == self._stretch:
+            self.points.append(sum(self._pending) / self._stretch)
+            self._pending = []
+        if len(self.points) == _CURVE_POINTS:
+            self.points = np.reshape(self.points, (-1, 2)).mean(axis=1).tolist()
+            self._stretch *= 2
+
+
+def sparkline(values: Sequence[float], width: int, levels: str = _BLOCKS) -> str:
+    if not (values := list(values)):
+        return ""
+    means = np.array([part.mean() for part in np.array_split(np.array(values), min(width, len(values)))])
+    heights = (means - means.min()) / (np.ptp(means) or 1.0) * (len(levels) - 1)
+    return "".join(levels[round(height)] for height in heights)
+
+
+def _process_memory() -> int | None:
+    """The most that this process has held, which on a CPU includes the model."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def closing_summary(run: Run, url: str, *, classifier: bool) -> str:
+    """How the run ended, and the commands that a user is likely to want next."""
+    ending = (
+        f"Stopped at step {run.step}: {run.stop_reason}." if run.stop_reason else f"Done: {run.step} steps."
+    )
+    scores = {} if run.loss is None else {"loss": run.loss}
+    latest = ", ".join(f"{name} {value:.4f}" for name, value in {**scores, **run.evaluation}.items())
+    folder = shlex.quote(url)
+    commands = []
+    if "://" not in url:
+        use = "predict --model {} --dataset FILE" if classifier else "generate --model {} --prompt TEXT"
+        commands.append(use.format(folder))
+        if run.config.lora_r is not None:
+            commands.append(f"export {folder} --output-dir {shlex.quote(url.rstrip('/') + '-merged')}")
+    commands.append(f"report {folder}")
+    return (
+        f"{ending} The model is in {url}."
+        + f"\nLatest: {latest}." * bool(latest)
+        + "\nNext:"
+        + "".join(f"\n  crosstune {command}" for command in commands)
+    )

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from crosstune.config.components import build_component
+from crosstune.console import activity
 from crosstune.engine import Backend, Cluster, Engine, Task, Tensor, Totals
 from crosstune.errors import UserError
 from crosstune.feeds.feed import Feed
@@ -97,7 +98,8 @@ def open_session(job: Job, backend: Backend, cluster: Cluster, engine: Engine | 
             "before step 1. A stream can't be read ahead: remove `streaming`, or train a new adapter with "
             "`lora_r`, whose reference is the base model."
         )
-    engine = engine or backend.load(task, cluster)
+    with activity("Loading the model"):
+        engine = engine or backend.load(task, cluster)
     _refuse_sharing(config, engine.why_no_trees)
     layout = Layout(
         reading=job.reading,

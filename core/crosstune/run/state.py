@@ -49,6 +49,8 @@ class Run:
 
     _session: "Session" = attrs.field(repr=False)
     total_steps: int
+    settings: Mapping[str, Any] = attrs.field(factory=dict, repr=False)
+    """The resolved config as JSON, as `run.yaml` has it."""
     step: int = 0
     """Steps done, those before a resume included."""
     loss: float | None = None
@@ -88,6 +90,6 @@ class Run:
         self.stop_reason = self.stop_reason or reason
 
 
-def is_due(cadence: str | int | None, result: StepResult) -> bool:
+def is_due(cadence: str | float | None, result: StepResult) -> bool:
     """Whether something that happens every `cadence` steps, or each `"epoch"`, happens after this step."""
     return result.ends_epoch if isinstance(cadence, str) else bool(cadence and result.step % cadence == 0)

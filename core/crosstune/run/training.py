@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from crosstune import plugins
 from crosstune.config.components import build_component, component_name
 from crosstune.config.files import PYTHON_ONLY
+from crosstune.console import activity
 from crosstune.errors import UserError
 from crosstune.models.lora import warn_of_untrained_stops
 from crosstune.models.weights import Weights
@@ -26,7 +27,7 @@ from crosstune.run.options import TrainerConfig
 from crosstune.run.output import Writer
 from crosstune.run.prepare import Job, prepare
 from crosstune.run.processes import check_shared, on_main
-from crosstune.run.progress import ProgressDisplay
+from crosstune.run.progress import ProgressDisplay, closing_summary
 from crosstune.run.session import Session, open_session
 from crosstune.run.signals import deferred_signals
 from crosstune.run.start import connect, explaining_memory, report_data, with_precision
@@ -77,8 +78,8 @@ def train(trainer: "Trainer", loaded: Session | None = None) -> tuple[Run, Write
 
         stack.enter_context(explaining_memory(config))
         session = open_session(job, backend, cluster, loaded.engine if loaded else None)
-        _ready(session, checkpoint)
-        written = on_main(cluster, lambda: start_folder(store, settings, checkpoint))
+        make_ready(session, checkpoint)
+        written = on_main(cluster, lambda: start_folder(store, settings, checkpoint, job))
         writer = make_writer(session, written)
         progress = Progress(
             step=checkpoint.progress.step if checkpoint else 0,
@@ -91,14 +92,15 @@ def train(trainer: "Trainer", loaded: Session | None = None) -> tuple[Run, Write
             fingerprints=fingerprints,
             best=checkpoint.progress.best if checkpoint else {},
         )
-        run, best = Run(session=session, total_steps=total, step=progress.step), Best(**progress.best)
+        run = Run(session=session, total_steps=total, step=progress.step, settings=written)
+        best = Best(**progress.best)
         _drive(run, rate, Checkpoints(writer, store, best, progress, saved_step=progress.step), listeners)
 
         if config.load_best_model_at_end and best.step not in (None, run.step):
             _load_best(session, best, store, checkpoint)
         writer.model(store, {"steps": run.step, "loss": run.loss, **run.evaluation}, repository)
         run.events.on_end(run=run)
-    logger.info("%s The model is in %s.", _ending(run), store.url)
+    logger.info("%s", closing_summary(run, store.url, classifier=job.spec.head == "classes"))
     return run, writer
 
 
@@ -118,7 +120,7 @@ def _drive(run: Run, rate: Any, checkpoints: Checkpoints, listeners: list[Any]) 
     steps = train_steps(session, rate, run.step, last, checkpoints.progress.data_position or None)
     with (
         deferred_signals() as signals,
-        contextlib.closing(ProgressDisplay()) as display,
+        contextlib.closing(ProgressDisplay(session.cluster.peak_memory)) as display,
         contextlib.closing(steps),
     ):
         evaluations = Evaluations(session, best, log.write if run.is_main else lambda _: None)
@@ -180,7 +182,7 @@ def _announce(job: Job, devices: str) -> None:
 
 def _listeners(trainer: "Trainer", *, is_main: bool) -> list[Any]:
     config = trainer.config
-    loggers = [build_component("logger", spec, config.backend) for spec in config.report_to if spec != "none"]
+    loggers = [build_component("logger", spec, config.backend) for spec in config.report_to]
     callbacks = [
         build_component("callback", spec, config.backend) if component_name("callback", spec) else spec
         for spec in (*config.callbacks, *trainer.callbacks)
@@ -198,7 +200,7 @@ def _repository(config: TrainerConfig) -> str | None:
     return create_repository(name, private=config.hub_private_repo) if config.push_to_hub else None
 
 
-def _ready(session: Session, checkpoint: Checkpoint | None) -> None:
+def make_ready(session: Session, checkpoint: Checkpoint | None) -> None:
     """Use the model as it was for what needs that, then bring it to the checkpoint."""
     job, references = session.job, session.references
     if adapter := session.engine.adapter:
@@ -211,7 +213,8 @@ def _ready(session: Session, checkpoint: Checkpoint | None) -> None:
         logger.info("Scoring the data with the reference model.")
         reached = islice(feed.steps(), job.total_steps)
         for each, steps in [(feed, reached), *((f, f.steps()) for f in job.data.evaluation.values())]:
-            references.compute(each, steps, session.predict)
+            with activity("Scoring", "batches", job.total_steps if each is feed else None) as shown:
+                references.compute(each, shown.counting(steps), session.predict)
     if checkpoint:
         resume.restore(session, checkpoint)
 
@@ -230,9 +233,3 @@ def _resume_command(checkpoints: Checkpoints) -> str:
     if PYTHON_ONLY in str(checkpoints.progress.config):
         return "run the same program with resume=True"
     return f"crosstune train {shlex.quote(f'{checkpoints.store.url}/{RUN_FILE}')} --resume"
-
-
-def _ending(run: Run) -> str:
-    return (
-        f"Stopped at step {run.step}: {run.stop_reason}." if run.stop_reason else f"Done: {run.step} steps."
-    )

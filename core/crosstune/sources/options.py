@@ -9,6 +9,8 @@ TextUnit = Literal["line", "paragraph", "file"]
 
 @options
 class SourceOptions(Options):
+    """Data"""
+
     # A resumed run compares the data itself, so the files may have moved.
     dataset: Any = option(
         default=None,

@@ -10,7 +10,7 @@ from pathlib import Path
 from crosstune.storage.card import CARD, CARD_MARK
 from crosstune.storage.store import Store
 
-RUN_FILE, METRICS_FILE = "run.yaml", "metrics.jsonl"
+RUN_FILE, METRICS_FILE, DATA_FILE = "run.yaml", "metrics.jsonl", "data_summary.json"
 RUN_MARK = "# Written by crosstune."
 
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -60,7 +60,7 @@ def back_up(path: Path, output_dir: Path) -> Path | None:
         ]
         return _copy(files, (path / f"original{suffix}" for suffix in _suffixes()), as_folder=True)
     if not path.parent.samefile(output_dir) or not (
-        is_model_file(path.name) or path.name in (RUN_FILE, METRICS_FILE)
+        is_model_file(path.name) or path.name in (RUN_FILE, METRICS_FILE, DATA_FILE)
     ):
         return None
     return _copy(

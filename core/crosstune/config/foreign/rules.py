@@ -1,0 +1,54 @@
+"""The four things that can happen to another project's key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+
+@attrs.frozen
+class Renamed:
+    """The same setting as our key `to`."""
+
+    to: str
+    values: Mapping[Any, Any] | None = None
+    """Their values -> ours, where those differ too."""
+
+
+@attrs.frozen
+class Rewritten:
+    """Read together with other keys, by a function in `rewrites` or `data`."""
+
+    meaning: str
+
+
+@attrs.frozen
+class Ignored:
+    """Can't change what is learned, so it gets a notice."""
+
+    why: str
+
+
+@attrs.frozen
+class Refused:
+    """Would change what is learned, so it is an error unless it is off or has a `harmless` value."""
+
+    way_out: str = ""
+    harmless: tuple[Any, ...] = ()
+
+    def allows(self, value: Any) -> bool:
+        if self.harmless:
+            return value is None or str(value).lower() in [str(each).lower() for each in self.harmless]
+        return is_off(value)
+
+
+Rule = Renamed | Rewritten | Ignored | Refused
+
+
+def is_off(value: Any) -> bool:
+    """Whether a value, which may be a flag's text, is null, false, zero or empty."""
+    return str(value).lower() in ("none", "false", "no", "off", "0", "0.0", "", "[]", "()", "{}")
+
+
+def each(keys: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(keys.split(), rule)

@@ -1,0 +1,51 @@
+"""What the built-in loggers share: which numbers they get, and under which names."""
+
+import importlib
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from crosstune.errors import UserError
+from crosstune.registry import Registry
+
+if TYPE_CHECKING:
+    from crosstune.run.state import Run, StepResult
+
+
+class ScalarLogger:
+    """Sends a step's line of `metrics.jsonl` as `train/...`, and an evaluation's as `eval/...`."""
+
+    name: ClassVar[str]
+    """In the registry, whose metadata has the module that it needs."""
+
+    def __init__(self) -> None:
+        needs = Registry.get_metadata("logger", self.name) or {}
+        (self._module,) = needs["requires"]
+        if find_spec(self._module) is None:
+            raise UserError(f"`report_to: {self.name}` needs {self._module}. Install it: {needs['install']}")
+
+    @property
+    def library(self) -> Any:
+        return importlib.import_module(self._module)
+
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
+        raise NotImplementedError
+
+    def on_step(self, run: "Run", result: "StepResult") -> None:
+        if run.logs(result):
+            scalars = {f"train/{name}": value for name, value in result.record().items() if name != "step"}
+            self.log(result.step, scalars | {"train/tokens_per_second": result.tokens / result.step_seconds})
+
+    def on_evaluation(self, run: "Run", metrics: Mapping[str, float]) -> None:
+        self.log(run.step, {f"eval/{name.removeprefix('eval_')}": value for name, value in metrics.items()})
+
+
+def run_name(run: "Run") -> str:
+    return run.config.run_name or PurePosixPath(run.config.output_dir).name or "crosstune"
+
+
+def local_folder(run: "Run") -> Path:
+    """Where a logger keeps its files. None of them can append to an object store."""
+    output = run.config.output_dir
+    return Path("runs", run_name(run)) if "://" in output else Path(output).expanduser()

@@ -1,0 +1,57 @@
+"""Weights & Biases. Its own variables, such as WANDB_MODE and WANDB_PROJECT, apply as usual."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from crosstune.errors import UserError
+from crosstune.loggers.base import ScalarLogger, local_folder, run_name
+
+if TYPE_CHECKING:
+    from crosstune.run.state import Run
+
+logger = logging.getLogger(__name__)
+
+
+class WeightsAndBiases(ScalarLogger):
+    name = "wandb"
+
+    def __init__(
+        self,
+        project: str | None = None,
+        entity: str | None = None,
+        mode: Literal["online", "offline"] | None = None,
+        tags: tuple[str, ...] = (),
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        project = project or os.environ.get("WANDB_PROJECT", "crosstune")
+        self._arguments = {"project": project, "entity": entity, "mode": mode, "tags": tags or None}
+        # Capturing the console would upload every frame of the live display.
+        self._settings = {"console": "off", "silent": True, **(settings or {})}
+
+    def on_start(self, run: "Run") -> None:
+        wandb = self.library
+        folder = os.environ.get("WANDB_DIR") or local_folder(run)
+        try:
+            # A resumed run is a new one of the same name, since W&B drops steps that it has already seen.
+            self._run = wandb.init(
+                name=run_name(run),
+                config=dict(run.settings),
+                dir=folder,
+                settings=wandb.Settings(**self._settings),
+                reinit="create_new",
+                **self._arguments,
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+            ) from error
+        logger.info("Weights & Biases: %s", f"offline, in {folder}" if self._run.offline else self._run.url)
+
+    def log(self, step: int, scalars: Mapping[str, float]) -> None:
+        self._run.log(dict(scalars), step=step)
+
+    def on_end(self) -> None:
+        self._run.finish()
