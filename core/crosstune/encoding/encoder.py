@@ -22,7 +22,7 @@ from crosstune.encoding.lengths import Fitter, LongText
 from crosstune.encoding.options import EncodingOptions
 from crosstune.encoding.relabel import DataCollator, check_collator, relabel
 from crosstune.encoding.report import Report, remember
-from crosstune.encoding.sequences import Labeller, Whole, check_tokens, encode_documents
+from crosstune.encoding.sequences import Labeller, Whole, check_tokens, encode_documents, with_one_start
 from crosstune.encoding.tokenised import Tokenised, reset_backend
 from crosstune.errors import RowError, UserError
 from crosstune.examples import Chat, Completion, Content, Document, Example, Row, Text, Tokens
@@ -38,6 +38,8 @@ class _Pending:
     values: dict[str, NDArray[Any]]
     plain_text: bool
     notes: Notes
+    one_prompt: bool
+    """Its parts are completions of the same prompt."""
 
 
 class Encoder:
@@ -144,7 +146,9 @@ class Encoder:
         if plain_text and isinstance(parts[0], Draft) and not parts[0].text.strip():
             report.count(counted.EMPTY, row.place)
             return None
-        return _Pending(row, parts, values, plain_text, notes)
+        prompts = {each.prompt if isinstance(each, Completion) else None for each in example.contents}
+        one_prompt = len(parts) > 1 and len(prompts) == 1 and None not in prompts
+        return _Pending(row, parts, values, plain_text, notes, one_prompt)
 
     def _part(self, content: Content, notes: Notes) -> Draft | Document | Whole:
         if isinstance(content, Chat | Completion | Text):
@@ -188,7 +192,7 @@ class Encoder:
                         whole, sequence=relabel(whole.sequence, self.data_collator, each.notes)
                     )
                 wholes.append(whole)
-            yield wholes
+            yield with_one_start(wholes) if each.one_prompt and not self.data_collator else wholes
 
     def _note_lost_characters(
         self, text: str, ids: list[int], tokens: Tokenised | None, each: _Pending, report: Report

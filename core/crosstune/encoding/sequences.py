@@ -67,6 +67,19 @@ class Labeller:
         return [self._eos]
 
 
+def with_one_start(wholes: list[Whole]) -> list[Whole]:
+    """Completions of one prompt, with targets from the same token on, so that their likelihoods compare.
+
+    After "A: ", the space may be part of the first target in one (" yes") and not in another (" ", "1").
+    """
+    if not all(whole.sequence.target_count for whole in wholes):
+        return wholes
+    first = min(int(np.argmax(whole.sequence.labels != IGNORE)) for whole in wholes)
+    for whole in wholes:
+        whole.sequence.labels[first:] = whole.sequence.input_ids[first:]
+    return wholes
+
+
 def encode_documents(
     tokenizer: Any,
     documents: Sequence[Document],
