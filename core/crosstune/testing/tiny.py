@@ -79,6 +79,18 @@ def tiny_rows(count: int = 16, *, seed: int = 0) -> list[dict[str, Any]]:
     return rows
 
 
+def tiny_pairs(count: int = 16, *, seed: int = 0) -> list[dict[str, Any]]:
+    """The chats of `tiny_rows` as `prompt` and `chosen`, with a `rejected` answer that refuses."""
+    return [
+        {
+            "prompt": row["messages"][:1],
+            "chosen": row["messages"][1:],
+            "rejected": [{"role": "assistant", "content": "No" + "!" * (index % 4)}],
+        }
+        for index, row in enumerate(tiny_rows(count, seed=seed))
+    ]
+
+
 def _llama_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     width, inner = config.hidden_size, config.intermediate_size
     queries, keys = (config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads))

@@ -1,0 +1,120 @@
+"""Runs a few steps of one config on each backend and layout. `verify` and the checks all compare these."""
+
+import contextlib
+import functools
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from crosstune.errors import UserError
+from crosstune.optimization import schedule
+from crosstune.run.events import event_relay
+from crosstune.run.loop import train_steps
+from crosstune.run.prepare import prepare
+from crosstune.run.session import open_session
+from crosstune.run.start import connect, explaining_memory
+from crosstune.run.state import Run, StepResult
+from crosstune.run.training import make_ready
+
+if TYPE_CHECKING:
+    from crosstune.trainers.base import Trainer
+
+MakeTrainer = Callable[[Mapping[str, Any]], "Trainer"]
+"""Builds a new trainer, with these config keys changed."""
+
+ALONE, PACKED, SHARED, GENERAL = "one sample at a time", "packed", "shared prefixes", "without linear_loss"
+LAYOUTS: dict[str, dict[str, Any]] = {
+    ALONE: {"micro_batch_tokens": 1, "share_prefixes": False},
+    PACKED: {"share_prefixes": False},
+    SHARED: {"share_prefixes": True},
+    # Every backend believes a wrong declaration, so only a run without it can show one up.
+    GENERAL: {"share_prefixes": False},
+}
+REPEATABLE = {"precision": "fp32", "disable_dropout": True}
+
+
+@attrs.frozen
+class Trial:
+    """What one backend and layout gave: its steps, or the error that ended it."""
+
+    backend: str
+    layout: str
+    steps: Sequence[StepResult] = ()
+    error: Exception | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend} ({self.layout})"
+
+    @property
+    def inapplicable(self) -> bool:
+        """Sharing was refused, so no real run of this config would share."""
+        return self.layout == SHARED and isinstance(self.error, UserError) and "share_prefixes" in self.reason
+
+    @property
+    def reason(self) -> str:
+        kind = "" if isinstance(self.error, UserError) else f"{type(self.error).__name__}: "
+        return kind + str(self.error).strip().partition("\n")[0]
+
+    def gaps(self, baseline: "Trial") -> tuple[float, float]:
+        """Of the losses, and of the gradient norms."""
+        loss, norm = (
+            gap(*([getattr(step, key) for step in trial.steps] for trial in (self, baseline)))
+            for key in ("loss", "grad_norm")
+        )
+        return loss, norm
+
+    def agrees(self, baseline: "Trial", tolerance: float) -> bool:
+        return all(each <= tolerance for each in self.gaps(baseline))
+
+
+def gap(found: Any, expected: Any) -> float:
+    """The largest difference over the largest magnitude."""
+    if np.shape(found) != np.shape(expected):
+        return np.inf
+    difference = np.abs(np.subtract(found, expected)).max(initial=0)
+    return float(difference and difference / np.abs([found, expected]).max())
+
+
+def trials(make: MakeTrainer, backends: Sequence[str], steps: int) -> Iterator[Trial]:
+    """Each backend's layouts in turn, the plainest first. A backend that fails at that one gets no more."""
+    for backend in backends:
+        for layout in LAYOUTS:
+            if layout == GENERAL and not getattr(make({"backend": backend}).loss, "is_linear", False):
+                continue
+            yield (done := trial(make, backend, layout, steps))
+            if done.error and layout == ALONE:
+                break
+
+
+def trial(make: MakeTrainer, backend: str, layout: str, steps: int) -> Trial:
+    """Train for `steps`, writing nothing and calling no hooks but the trainer's own."""
+    # With a warm-up, the first updates would be too small to tell anything.
+    changes = {"backend": backend, "max_steps": steps, "warmup_steps": 0, "eval_dataset": None}
+    gc.collect()  # The model of the trial before may not fit beside this one's.
+    try:
+        return Trial(backend, layout, _train(make(REPEATABLE | changes | LAYOUTS[layout]), layout))
+    except Exception as error:  # A loss that suits one framework only may raise anything on another.
+        return Trial(backend, layout, error=error)
+
+
+def _train(trainer: "Trainer", layout: str) -> list[StepResult]:
+    backend, cluster = connect(trainer)
+    job = prepare(trainer, cluster.replicas)
+    total, results = job.total_steps or 0, []
+    if layout == GENERAL:
+        trainer.loss = functools.partial(trainer.loss)  # type: ignore[method-assign]
+    with explaining_memory(job.config):
+        session = open_session(job, backend, cluster)
+        make_ready(session, None)
+        run = Run(session=session, total_steps=total, events=event_relay([trainer]))
+        run.events.on_start(run=run)
+        with contextlib.closing(train_steps(session, schedule(job.config, total), 0, total, None)) as steps:
+            for result in steps:
+                run.step, run.loss = result.step, result.loss
+                run.events.on_step(run=run, result=result)
+                results.append(result)
+    return results
