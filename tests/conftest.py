@@ -15,8 +15,12 @@ SHARED_DATA = Path(os.environ.get("CROSSTUNE_TEST_DATA", Path(__file__).parents[
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    # Parallel workers share one, so that each jax program is compiled once.
+    base = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CROSSTUNE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv(
+            "CROSSTUNE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+        )
         yield
 
 

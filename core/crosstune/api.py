@@ -11,7 +11,7 @@ from crosstune import plugins
 from crosstune.backends import choose_backend
 from crosstune.config.files import read_config, refuse_python_only
 from crosstune.config.foreign.layers import dpo_key, overlaid
-from crosstune.config.foreign.spellings import respelled
+from crosstune.config.foreign.spellings import JAX_PLATFORMS
 from crosstune.config.foreign.table import TRL_SCRIPT_KEYS
 from crosstune.config.values import convert
 from crosstune.console import show_messages
@@ -61,9 +61,9 @@ def trainer_class(values: Mapping[str, Any], *, needs_backend: bool = True) -> "
 
     plugins.load_named(convert("plugins", values.get("plugins", ()), tuple[str, ...]))
     name = _trainer_name(values)
-    asked = convert("backend", respelled("backend", values.get("backend") or "auto"), str)
+    asked = convert("backend", values.get("backend") or "auto", str)
     try:
-        backend = choose_backend(asked, values.get("model"))
+        backend = choose_backend("jax" if asked in JAX_PLATFORMS else asked, values.get("model"))
     except UserError:
         if needs_backend:
             raise

@@ -6,7 +6,7 @@ from typing import Any
 from crosstune.config.files import parse_yaml
 from crosstune.errors import UserError
 
-_LITERAL_KEYS = ("chat_template", "prompt", "system")
+_LITERAL_KEYS = ("chat_template", "prompt", "system", "eos_token", "pad_token")
 """Their text may well start with a bracket or say null."""
 
 

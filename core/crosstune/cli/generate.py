@@ -1,5 +1,6 @@
 """`crosstune generate`"""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -48,7 +49,7 @@ def generate(arguments: Sequence[str]) -> None:
     if own.system is not None:
         prompt = [{"role": "system", "content": own.system}, {"role": "user", "content": own.prompt}]
     for piece in reply(session, prompt, own, chat=chat):
-        print(printable(piece), end="", flush=True)
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     print()
 
 

@@ -52,9 +52,13 @@ def inspect(arguments: Sequence[str]) -> None:
         return
     from crosstune.cli.inspect import inspect as show
     from crosstune.run.prepare import prepare
+    from crosstune.run.start import report_data
 
     as_json, rows = (
         convert("json", values.pop("json", False), bool),
         convert("rows", values.pop("rows", 3), int),
     )
-    show(prepare(api.make_trainer(None, values, needs_backend=False)), as_json=as_json, rows=rows)
+    job = prepare(api.make_trainer(None, values, needs_backend=False))
+    show(job, as_json=as_json, rows=rows)
+    if as_json:  # The lines on stdout don't show what was cut or dropped.
+        report_data(job)

@@ -68,8 +68,8 @@ def chart(title: str, by_run: Mapping[int, Series]) -> Chart:
 
 def ticks(low: float, high: float) -> Floats:
     """About five round values, the outer two of which enclose `low` and `high`."""
-    if high - low <= abs(high) * 1e-4:
-        margin = abs(high) * 0.1 or 1.0
+    if high - low <= abs(high) * 1e-2:
+        margin = abs(high) * 0.01 or 1.0
         low, high = low - margin, high + margin
     unit = 10.0 ** math.floor(math.log10((high - low) / 5))
     spacing = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor * 5 >= high - low)

@@ -1,0 +1,68 @@
+import os
+import subprocess
+import sys
+
+from crosstune.testing import tiny_rows
+from tests import runs
+from tests.distributed import cluster
+
+DIES = """
+import os
+from crosstune import hookimpl
+
+@hookimpl
+def on_step(run):
+    if not run.is_main and run.step == 2:
+        os._exit(9)
+"""
+SIGNALS_THE_LAUNCHER = """
+import os, signal, time
+from pathlib import Path
+from crosstune import hookimpl
+
+@hookimpl
+def on_step(run):
+    if run.is_main and run.step == 2:
+        os.kill(int(Path("launcher").read_text()), signal.SIGTERM)
+    time.sleep(0.2)
+"""
+
+
+def launch(tiny, folder, plugin, steps):
+    (folder / "plugin.py").write_text(plugin)
+    flags = [
+        "--model",
+        tiny,
+        "--dataset",
+        runs.write_jsonl(folder / "rows.jsonl", tiny_rows()),
+        "--max-steps",
+        str(steps),
+    ]
+    command = [sys.executable, "-m", "crosstune", "train", *flags, "--devices", "2", "--plugins", "plugin.py"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as child:
+        (folder / "launcher").write_text(str(child.pid))
+        log = child.communicate(timeout=300)[1]
+    return child.returncode, log
+
+
+def test_devices_starts_the_processes_and_a_rank_that_dies_ends_the_job(tiny, tmp_path):
+    status, log = launch(tiny, tmp_path, DIES, 4)
+    assert status != 0 and "2 x CPU" in log
+    assert len(runs.steps(tmp_path / "trainer_output")) == 2 and not runs.weights(tmp_path / "trainer_output")
+
+
+def test_a_signal_to_the_launcher_saves_a_checkpoint(tiny, tmp_path):
+    status, log = launch(tiny, tmp_path, SIGNALS_THE_LAUNCHER, 200)
+    done = len(runs.steps(tmp_path / "trainer_output"))
+    assert status != 0 and done < 200 and log.count("--resume") == 1
+    assert (tmp_path / f"trainer_output/checkpoint-{done}/checkpoint.json").exists()
+
+
+def test_an_output_dir_that_hosts_do_not_share_is_refused(tiny, tmp_path):
+    homes = [tmp_path / "host-a", tmp_path / "host-b"]
+    for home in homes:
+        home.mkdir()
+    results = cluster.run("torch", 2, [runs.settings(tiny, "out", resume=True)], tmp_path, homes=homes)
+    assert all(status and "not the same folder on every host" in log for status, log in results)
+    assert not any(runs.snapshot(home) for home in homes)

@@ -1,0 +1,93 @@
+"""Kills real training processes at random moments, resumes each, and compares with an unbroken run.
+
+    python -m tests.soak --kills 100
+
+Each process saves at every step, which is most of what a tiny model's run does, so most kills land in a save.
+Needs Linux or macOS.
+"""
+
+import argparse
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import crosstune
+from crosstune.testing import tiny_model, tiny_rows
+from tests import runs
+
+
+def train_quietly(config):
+    sys.stderr = Path(config["output_dir"]).with_suffix(".log").open("a")
+    crosstune.train(config)
+
+
+def soak(folder, kills, seed, backend):
+    """Returns how many kills found a save under way."""
+    # Forking from a server that has done the imports makes each start take a moment and not ten seconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["tests.soak", f"crosstune_{backend}.backend", "transformers.models.llama"]
+    )
+    model = tiny_model(folder / "model", attention_dropout=0.1)
+    data = runs.write_jsonl(folder / "rows.jsonl", tiny_rows(20))
+    changes = {
+        "dataset": data,
+        "max_steps": 12 * kills,
+        "save_steps": 1,
+        "save_total_limit": 1,
+        "resume": True,
+    }
+    generator, out, in_a_save = random.Random(seed), folder / "out", 0
+
+    def start(output_dir, **more):
+        config = runs.settings(model, output_dir, backend, **{**changes, **more})
+        process = context.Process(target=train_quietly, args=(config,))
+        process.start()
+        return process
+
+    def latest():
+        return max((int(path.name.partition("-")[2]) for path in out.glob("checkpoint-*")), default=0)
+
+    for _ in range(kills):
+        before, process = latest(), start(out)
+        if generator.random() < 0.8:  # The others are killed while they start and resume.
+            while latest() <= before and process.is_alive():
+                time.sleep(0.002)
+            time.sleep(generator.uniform(0, 0.1))
+        else:
+            time.sleep(generator.uniform(0, 1))
+        os.kill(process.pid, signal.SIGKILL)
+        process.join()
+        assert process.exitcode == -signal.SIGKILL, out.with_suffix(".log").read_text()[-2000:]
+        assert latest() >= before
+        in_a_save += any(out.glob(".crosstune-partial-*"))
+
+    for output_dir in (out, folder / "whole"):
+        process = start(output_dir, save_steps=0)
+        process.join()
+        assert process.exitcode == 0, output_dir.with_suffix(".log").read_text()[-2000:]
+    runs.assert_same_bits(out, folder / "whole")
+    assert runs.untimed(runs.lines(out)) == runs.untimed(runs.lines(folder / "whole"))
+    return in_a_save
+
+
+if __name__ == "__main__":
+    from tests import soak as importable
+
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", default="torch")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        saves = importable.soak(Path(temporary), arguments.kills, arguments.seed, arguments.backend)
+    print(
+        f"{arguments.kills} kills, {saves} of them in a save: the weights and the log are the unbroken run's."
+    )
