@@ -35,7 +35,8 @@ def printable(text: str) -> str:
 
 def encodable(text: str) -> str:
     """`text` as stderr can show it, whatever the locale."""
-    encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+    stream = getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # A live display replaces it.
+    encoding = getattr(stream, "encoding", None) or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 

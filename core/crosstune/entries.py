@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -58,7 +59,9 @@ class Entry:
         if not isinstance(self.target, str):
             return self.target
         try:
-            return pkgutil.resolve_name(self.target)
+            # The module may register more as it is imported, and may then fail.
+            with table.loading(self.distribution):
+                return pkgutil.resolve_name(self.target)
         except (Exception, SystemExit) as error:
             raise RegistryError(
                 f"The {self.category} {self.name!r} of {self.origin} failed to load: "
@@ -75,39 +78,57 @@ class Entry:
         (module, attr), (other_module, other_attr) = (e.reference.partition(":")[::2] for e in (self, other))
         return attr == other_attr and module.partition(".")[0] == other_module.partition(".")[0]
 
+    def redefines(self, other: "Entry") -> bool:
+        """Whether this is the same `class` or `def` statement run again, as a notebook's cell may be."""
+        named = all(getattr(e.target, "__name__", "").isidentifier() for e in (self, other))
+        return named and self.reference == other.reference
+
+
+@attrs.frozen
+class _Load:
+    """A plugin that is being imported, and what each key that it has touched held before."""
+
+    distribution: str | None
+    replaced: dict[Key, Entry | None] = attrs.field(factory=dict)
+
+
+_load: ContextVar[_Load | None] = ContextVar("load", default=None)
+
 
 @attrs.define
 class Table:
     """Every entry, by key."""
 
     entries: dict[Key, Entry] = attrs.field(factory=dict)
-    _loading: str | None = None
 
     def add(self, entry: Entry) -> None:
-        entry = attrs.evolve(entry, distribution=entry.distribution or self._loading)
-        held = self.entries.get(entry.key)
+        held, load = self.entries.get(entry.key), _load.get()
+        if load:
+            entry = attrs.evolve(entry, distribution=entry.distribution or load.distribution)
+            load.replaced.setdefault(entry.key, held)
         if held is not None and held.is_same(entry):
             self.entries[entry.key] = attrs.evolve(held, distribution=held.distribution or entry.distribution)
-        elif held is None or entry.overwrites:
+        elif held is None or entry.overwrites or entry.redefines(held):
             self.entries[entry.key] = entry
-        elif self._loading is None:
+        elif load is None:
             raise RegistryError(held.clash_with(entry))
         elif not held.overwrites:
             # Plugins load in no set order, so a clash spoils that one name and nothing else.
             self.entries[entry.key] = attrs.evolve(held, rival=entry)
 
     @contextmanager
-    def loading(self, distribution: str) -> Iterator[None]:
-        """Credit new entries to `distribution`, and take them all back if it fails."""
-        before, outer = dict(self.entries), self._loading
-        self._loading = distribution
+    def loading(self, distribution: str | None) -> Iterator[None]:
+        """Credit new entries to `distribution`. If it fails, take back those and no other plugin's."""
+        token = _load.set(load := _Load(distribution))
         try:
             yield
         except BaseException:
-            self.entries = before
+            for key, held in load.replaced.items():
+                self.entries.pop(key, None)
+                self.entries.update({key: held} if held else {})
             raise
         finally:
-            self._loading = outer
+            _load.reset(token)
 
 
 table = Table()

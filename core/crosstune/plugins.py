@@ -43,17 +43,24 @@ _named: set[ModuleType] = set()
 
 def discover(*, only_own: bool = False) -> None:
     """Load the installed plugins that have not been loaded yet."""
-    allowed = os.environ.get("CROSSTUNE_PLUGINS")
-    chosen = None if allowed is None else {_normalise(name) for name in allowed.split(",")}
+    unwanted = left_out()
     for distribution, point in _entry_points():
-        wanted = not only_own and (chosen is None or _normalise(distribution) in chosen)
-        if (distribution, point) in _seen or not (wanted or distribution == OWN_DISTRIBUTION):
+        waits = only_own and distribution != OWN_DISTRIBUTION
+        if (distribution, point) in _seen or waits or distribution in unwanted:
             continue
         _seen.add((distribution, point))
         try:
             _load_entry_point(distribution, point)
         except (Exception, SystemExit) as error:
             failures.append(Failure(distribution, point.value, f"{type(error).__name__}: {error}"))
+
+
+def left_out() -> list[str]:
+    """The distributions with plugins that `CROSSTUNE_PLUGINS`, if it is set, doesn't list."""
+    if (allowed := os.environ.get("CROSSTUNE_PLUGINS")) is None:
+        return []
+    chosen = {OWN_DISTRIBUTION, *map(_normalise, allowed.split(","))}
+    return sorted({name for name, _ in _entry_points() if _normalise(name) not in chosen})
 
 
 def load_named(names: Iterable[str]) -> list[ModuleType]:

@@ -123,6 +123,7 @@ def _unknown(category: str, name: str, backend: str | None) -> RegistryError:
         )
     known = Registry.list_implementations(category, backend=backend)
     message = f"Unknown {category} {name!r}.{did_you_mean(name, known)} Known: {', '.join(known) or 'none'}."
-    return RegistryError(
-        "\n".join([message, *(f"It may be in a broken plugin: {f}" for f in plugins.failures)])
-    )
+    hints = [f"It may be in a broken plugin: {failure}" for failure in plugins.failures]
+    if left_out := plugins.left_out():
+        hints.append(f"CROSSTUNE_PLUGINS leaves out {', '.join(left_out)}.")
+    return RegistryError("\n".join([message, *hints]))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from crosstune import UserError
 from crosstune.backend import Cluster, EngineOptions, Footprint, Task, plan_budget, state_bytes
 from crosstune_jax import cluster as clusters
+from crosstune_jax.allocator import reuse_freed_memory
 from crosstune_jax.collator import Buckets
 from crosstune_jax.engine import JaxEngine
 from crosstune_jax.kernels import choose_kernel
@@ -21,7 +22,7 @@ from crosstune_jax.sharding import FSDP, REPLICATED_SHARE, TENSOR, axis_sizes, m
 from crosstune_jax.step import Step
 from crosstune_jax.topology import compiled_bytes, described_devices
 
-CPU_ACTIVATIONS = 2 * 2**30
+CPU_ACTIVATIONS = 3 * 2**30
 """By the core's estimate, which is twice what the layers keep here."""
 CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024
 """Targets whose logits exist at once."""
@@ -37,6 +38,8 @@ class JaxBackend:
 
     def load(self, task: Task, cluster: Cluster) -> JaxEngine:
         step, _ = outline_step(task, cluster, clusters.find_devices(task.options), present=True)
+        if step.platform == "cpu":
+            reuse_freed_memory()
         with memory_errors():
             model = fill(step.model, task.model)
             for name, other in step.others.items():

@@ -1,5 +1,6 @@
 """What is compiled: pure functions from weights and a round to gradients, totals and predictions."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -45,6 +46,10 @@ class Step:
         """What the attention kernels need the number of tokens to be a multiple of."""
         return math.lcm(*(model.kernel.multiple for model in (self.model, *self.others.values())))
 
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.devices.flat[0].platform)
+
     def state(self) -> State:
         trained = _values(self.model.trained())
         fixed = {name: value for name, value in _values(weights(self.model)).items() if name not in trained}
@@ -68,7 +73,7 @@ class Step:
             local = jax.shard_map(
                 local, in_specs=specs, out_specs=P(DATA), axis_names=manual, check_vma=False
             )
-        seeds = jax.random.split(jax.random.wrap_key_data(seed, impl="threefry2x32"), copies)
+        seeds = jax.random.split(jax.random.wrap_key_data(seed, impl=_generator(self.platform)), copies)
         gradients, totals = local(gradients, batch, seeds, state, scale)
         return gradients, jax.tree.map(lambda array: array.sum(0), totals)
 
@@ -109,7 +114,10 @@ class Step:
                 cotangents, own, {name: gradients[name] for name in own}
             )
             gradients, totals = gradients | summed, loss(produced)[1]
-        return jax.tree.map(jnp.add, gradients, pull(d_result)[0]), totals
+        # Through references each layer adds its gradient in place, and no second copy of them all is made.
+        references = jax.tree.map(jax.new_ref, gradients)
+        pull.with_refs(references)(d_result)
+        return jax.tree.map(jax.freeze, references), totals
 
     def _forward(self, state: State, batch: Batch, mode: Mode) -> Produced:
         result = self._body(bind(self.model, state.trained | state.fixed), batch, mode)
@@ -164,6 +172,15 @@ class Step:
             return self.objective.totals(batch, produced, jnp)
 
         return {name: total.sum(0) for name, total in jax.vmap(one)(batch, produced).items()}
+
+
+def _generator(platform: str) -> str:
+    """On a CPU, Philox draws dropout masks four times as fast as jax's default. Older versions lack it."""
+    with contextlib.suppress(ValueError):
+        if platform == "cpu":
+            jax.random.key_dtype("philox4x32")
+            return "philox4x32"
+    return "threefry2x32"
 
 
 def _values(named: Mapping[str, Any]) -> Values:

@@ -155,7 +155,7 @@ class Body:
         return output.logits[0]  # type: ignore[no-any-return]
 
     def _hidden(self, arguments: dict[str, Any]) -> Tensor:
-        output = self.model.base_model(**arguments)
+        output = base_of(self.model)(**arguments)
         self._note_balance(output)
         return output[0][0]  # type: ignore[no-any-return]
 
@@ -173,7 +173,12 @@ class Body:
 
     @cached_property
     def _takes_token_types(self) -> bool:
-        return "token_type_ids" in inspect.signature(self.model.base_model.forward).parameters
+        return "token_type_ids" in inspect.signature(base_of(self.model).forward).parameters
+
+
+def base_of(model: Any) -> Any:
+    """The model without its head."""
+    return model.get_decoder() if model.base_model is model else model.base_model
 
 
 def sequence_starts(batch: Batch) -> list[int]:

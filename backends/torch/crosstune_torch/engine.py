@@ -13,6 +13,7 @@ from torch import Tensor
 
 from crosstune.backend import Batch, Cluster, Task, Totals
 from crosstune.backend import Tensor as Array
+from crosstune_torch.allocator import keep_freed_memory
 from crosstune_torch.body import Inputs, sequence_starts
 from crosstune_torch.cluster import local_device
 from crosstune_torch.generate import decode
@@ -52,6 +53,8 @@ class TorchEngine:
         self._frozen = {
             n: load_network(spec, task.options, cluster, trained=False) for n, spec in task.frozen.items()
         }
+        if self._device.type == "cpu":
+            keep_freed_memory()
         self._networks = [self._network, *self._frozen.values()]
         self._naming = Naming(None if self._network.adapted else self._network.body.model)
         self._tensors = self._network.tensors()

@@ -97,6 +97,12 @@ def _adopt(spec: ModelSpec) -> Any:
                     name, tuple(parameter.shape), to_numpy(parameter[:rows]), model.base_model_prefix
                 )
                 parameter.data = from_numpy(value).to(parameter.device)
+    own = model.config.get_text_config()
+    if getattr(wanted, "pad_token_id", None) != getattr(own, "pad_token_id", None):
+        model.get_input_embeddings().padding_idx = (
+            empty_model(spec, "meta").get_input_embeddings().padding_idx
+        )
+    own.update({key: value for key, value in vars(wanted).items() if key.endswith("_token_id")})
     if not spec.dropout:
         for module in model.modules():
             for name, value in vars(module).items():

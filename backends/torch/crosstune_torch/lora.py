@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from crosstune import UserError
 from crosstune.backend import Adapter, ModelSpec, Modules
+from crosstune_torch.body import base_of
 from crosstune_torch.loading import load_base
 from crosstune_torch.names import Naming
 from crosstune_torch.tensors import from_numpy, to_numpy
@@ -77,7 +78,7 @@ def _modules(model: Any, fresh: Collection[str]) -> Modules:
         embedding=names[embedding],
         output_layer=names.get(output),
         tied=output is not None and output.weight is embedding.weight,
-        base_prefix=names[model.base_model],
+        base_prefix=names[base_of(model)],
         fresh=fresh,
         transposed=any(isinstance(module, Conv1D) for module in names),
     )

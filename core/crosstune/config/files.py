@@ -26,7 +26,10 @@ def read_config(path: str | Path) -> dict[str, Any]:
         raise UserError(f"The config {path} can't be read: {error}") from error
     if not isinstance(values, dict | None):
         raise UserError(f"The config {path} must be a mapping, with lines such as `model: NAME`.")
-    return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
+    keys = [str(key).replace("-", "_") for key in values or {}]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise UserError(f"The config {path} gives `{repeated[0]}` twice, once with hyphens. Keep one.")
+    return dict(zip(keys, (values or {}).values(), strict=True))
 
 
 def parse_yaml(text: str) -> Any:

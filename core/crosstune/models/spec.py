@@ -70,6 +70,11 @@ class ModelSpec:
     def stored(self) -> Weights:
         """The tensors of `source` or `native`, downloaded on first use. Empty if none are safetensors."""
         if self.native is not None:
+            parameters = getattr(self.native, "parameters", list)()
+            if not self.lora and not all(getattr(each, "requires_grad", True) for each in parameters):
+                raise UserError(
+                    "Some of this model's weights are frozen, which only its own backend can honour."
+                )
             self.native.save_pretrained(self._scratch.name)
             return Weights.in_folder(Path(self._scratch.name))
         if self.source is None:

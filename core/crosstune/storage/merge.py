@@ -32,6 +32,7 @@ class _Change:
 
 def merged_weights(spec: ModelSpec, config: Any, head: Head) -> Iterator[tuple[str, Tensor]]:
     """The merged tensors. If the adapter parts a tied output layer from its embedding, `config` is untied."""
+    spec = attrs.evolve(spec, head=head)
     assert spec.lora is not None and spec.lora.stored is not None
     changes = _changes(list(spec.lora.stored))
     prefix = _base_prefix(changes)
@@ -56,8 +57,9 @@ def merged_weights(spec: ModelSpec, config: Any, head: Head) -> Iterator[tuple[s
             config.tie_word_embeddings = False
             sources[output or "lm_head.weight"] = sources[embedding]
 
-    if lost := [name for name, change in changes.items() if name not in sources and not change.whole]:
-        return _through_transformers(attrs.evolve(spec, head=head), lost[0])
+    new = {name for name, change in changes.items() if change.whole and spec.may_be_new(name, prefix)}
+    if lost := [name for name in changes if name not in sources and name not in new]:
+        return _through_transformers(spec, lost[0])
     base = {name: (lambda s=stored: spec.stored[s]) for name, stored in sources.items()}
     return (
         (name, _apply(spec, name, base.get(name), changes.get(name, _Change())))

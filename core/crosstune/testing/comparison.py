@@ -81,13 +81,16 @@ def gap(found: Any, expected: Any) -> float:
 
 def trials(make: MakeTrainer, backends: Sequence[str], steps: int) -> Iterator[Trial]:
     """Each backend's layouts in turn, the plainest first. A backend that fails at that one gets no more."""
+    checked = set()
     for backend in backends:
-        for layout in LAYOUTS:
-            if layout == GENERAL and not getattr(make({"backend": backend}).loss, "is_linear", False):
-                continue
-            yield (done := trial(make, backend, layout, steps))
-            if done.error and layout == ALONE:
-                break
+        yield (first := trial(make, backend, ALONE, steps))
+        if first.error:
+            continue
+        yield from (trial(make, backend, layout, steps) for layout in (PACKED, SHARED))
+        loss = type(make({"backend": backend})).loss
+        if getattr(loss, "is_linear", False) and loss not in checked:
+            checked.add(loss)
+            yield trial(make, backend, GENERAL, steps)
 
 
 def trial(make: MakeTrainer, backend: str, layout: str, steps: int) -> Trial:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
@@ -58,7 +59,7 @@ def detect_names(labels: Sequence[Label], problem: Problem) -> tuple[str, ...]:
     if problem == "regression":
         return ("score",) if len(lists[0]) == 1 else tuple(f"score_{i}" for i in range(len(lists[0])))
     if problem == "multi_label_classification" and _are_indicators(lists):
-        return tuple(map(str, range(len(lists[0]))))
+        return tuple(f"LABEL_{index}" for index in range(len(lists[0])))
     names = {_name(label) for each in lists for label in each}
     numeric = all(_number(name) is not None for name in names)
     return tuple(sorted(names, key=lambda name: (float(name) if numeric else 0, name)))
@@ -76,8 +77,13 @@ def encode_label(label: Label, problem: Problem, names: tuple[str, ...]) -> NDAr
         if len(each) != 1:
             raise RowError(f"The label {label!r} is a list. Set `problem_type: multi_label_classification`.")
         return np.array(_index(each[0], names), np.int32)
-    if len(each) == len(names) and _are_indicators([each]):
-        return np.array(each, np.float32)
+    if not all(name.isdecimal() for name in names):
+        if len(each) == len(names) and _are_indicators([each]):
+            return np.array(each, np.float32)
+        if len(names) == 2 and any(isinstance(item, int) for item in each):
+            raise RowError(
+                f"With two labels, {each} could be indices or yes-and-no marks. Use the labels' names."
+            )
     hot = np.zeros(len(names), np.float32)
     hot[[_index(item, names) for item in each]] = 1
     return hot
@@ -109,7 +115,8 @@ def _indices(names: tuple[str, ...]) -> dict[str, int]:
 def _name(label: Any) -> str:
     if isinstance(label, bool):
         return str(label).lower()
-    return str(int(label)) if isinstance(label, float) and label.is_integer() else str(label).strip()
+    # A spreadsheet may write the class 1 as 1.0 in some rows.
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).strip())
 
 
 def _number(label: Any) -> float | None:

@@ -113,7 +113,9 @@ def through(block: nnx.Module | None, x: Array, mode: Mode) -> Array:
 
 def product(x: Array, matrix: Array, mode: Mode) -> Array:
     """[..., inputs] and [outputs, inputs] -> [..., outputs]"""
-    return jnp.einsum("...i,oi->...o", x.astype(mode.dtype), matrix.astype(mode.dtype))
+    # With more than two dimensions, XLA's CPU backend transposes a copy of `x` to find the matrix's gradient.
+    flat = jnp.einsum("ti,oi->to", x.reshape(-1, x.shape[-1]).astype(mode.dtype), matrix.astype(mode.dtype))
+    return flat.reshape(*x.shape[:-1], -1)
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:

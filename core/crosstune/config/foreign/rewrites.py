@@ -8,7 +8,8 @@ from typing import Any, Literal
 from crosstune.config.foreign.data import datasets
 from crosstune.config.foreign.draft import Draft
 from crosstune.config.foreign.rules import is_off
-from crosstune.config.foreign.table import TRL_SCRIPT_KEYS
+from crosstune.config.foreign.spellings import JAX_PLATFORMS
+from crosstune.config.foreign.table import EASYDEL, TRL_SCRIPT_KEYS
 from crosstune.config.values import convert
 from crosstune.errors import UserError
 
@@ -136,6 +137,9 @@ def _easydel(draft: Draft) -> None:
         rounds = draft.ours.pop("gradient_accumulation_steps", None)
         rounds = 1 if rounds is None else convert("gradient_accumulation_steps", rounds, int)
         draft.put("batch_size", size * rounds, "total_batch_size")
+    if (platform := draft.ours.get("backend")) in JAX_PLATFORMS and any(k in EASYDEL for k in draft.theirs):
+        draft.ours["backend"] = "jax"
+        draft.notices.append(f"`backend: {platform}` is jax here. JAX_PLATFORMS chooses its platform.")
     folder, name = draft.get("save_directory", str), draft.get("model_name", str)
     if folder:
         draft.put("output_dir", f"{folder.rstrip('/')}/{name}" if name else folder, "save_directory")

@@ -13,9 +13,10 @@ SPELLINGS: dict[str, dict[str, Any]] = {
     "lr_scheduler_type": {"none": "constant"},
     "report_to": {"none": ()},
     "max_grad_norm": {"None": 0.0},
-    # EasyDeL's `backend` is a JAX platform.
-    "backend": dict.fromkeys(["cpu", "gpu", "tpu"], "jax"),
 }
+
+JAX_PLATFORMS = ("cpu", "gpu", "tpu")
+"""What EasyDeL's `backend` names."""
 
 NULL_IS_UNSET = {"output_dir", "backend", "report_to", "save_steps", "hub_private_repo"}
 NULL_IS_UNSET |= {"gradient_checkpointing", "completion_only_loss"}

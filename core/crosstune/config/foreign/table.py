@@ -119,7 +119,7 @@ TRL: dict[str, Rule] = {
     **each("f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps", _DEPENDENT),
     **each("beta label_smoothing", Refused("It belongs to `trainer: dpo`.", (None,))),
     "loss_type": Refused("For a preference loss, set `trainer: dpo`.", ("nll", "chunked_nll")),
-    "loss_weights": Refused("One loss is trained at a time.", ([1.0], [1], 1.0, 1)),
+    "loss_weights": Refused("One loss is trained at a time.", (None,)),
     "f_divergence_type": Refused("", ("reverse_kl",)),
     **each("ld_alpha rpo_alpha", Refused("", (None,))),
     **each("use_weighting sync_ref_model reference_free use_dora lora_target_parameters", Refused()),

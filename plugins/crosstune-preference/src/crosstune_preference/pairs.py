@@ -1,9 +1,8 @@
 """Reads a row of preference data. Each side is then rendered exactly as `sft` would render it."""
 
 import json
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from crosstune import Completion, Example, RowError, read_example, read_messages
@@ -104,14 +103,18 @@ def _split(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
     if isinstance(chosen, str):
         if chosen == rejected:
             raise RowError("The two texts are the same, so there is no telling the prompt from the answer.")
-        common = os.path.commonprefix([chosen, rejected])
+        common = chosen[: _shared_length(chosen, rejected)]
         # Back to the start of the word, which the two sides may tokenise differently.
         word = re.match(r"\w*\s*", common[::-1])
         shared = len(common) - (word.end() if word else 0) or len(common)
     else:
-        last = min(len(chosen), len(rejected)) - 1
-        shared = next((index for index in range(last) if chosen[index] != rejected[index]), last)
+        shared = _shared_length(chosen[:-1], rejected[:-1])
     return chosen[:shared], chosen[shared:], rejected[shared:]
+
+
+def _shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    most = min(len(one), len(other))
+    return next((index for index in range(most) if one[index] != other[index]), most)
 
 
 def _from_ids(row: Row, needs_prompt: bool) -> Example:

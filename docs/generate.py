@@ -1,0 +1,100 @@
+"""Rewrites the generated parts of config.md and migrating.md: `python docs/generate.py`."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from crosstune import Registry, TrainerConfig
+from crosstune.cli.help import choices, default_text, key_groups
+from crosstune.config.foreign import defaults, table
+from crosstune.config.foreign.rules import Ignored, Refused, Renamed, Rule
+from crosstune.config.foreign.spellings import SPELLINGS
+from crosstune.config.schema import key_types
+from crosstune.config.values import describe
+
+DOCS = Path(__file__).parent
+_PART = re.compile(r"(<!-- generated: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def regenerated(page: str) -> str:
+    """`page` with what lies between each pair of markers made anew."""
+    parts = {
+        "keys": _keys(TrainerConfig),
+        "classify": _keys(Registry.get_or_raise("trainer", "classify").config_class, known=TrainerConfig),
+        "transformers": _rules(table.TRANSFORMERS),
+        "trl": _rules(table.TRL),
+        "easydel": _rules(table.EASYDEL),
+        "values": _spellings(),
+        "trl-defaults": _defaults(defaults.HUGGING_FACE),
+        "easydel-defaults": _defaults(defaults.EASYDEL),
+    }
+    return _PART.sub(lambda match: f"{match[1]}\n" + "\n".join([*parts[match[2]], match[3]]), page)
+
+
+def _keys(config_class: type, known: type | None = None) -> Iterator[str]:
+    types = key_types(config_class)
+    for title, fields in key_groups(config_class):
+        rows = [
+            [f"`{f.name}`", _type(types[f.name]), _code(default_text(f)), f.metadata["help"]]
+            for f in fields
+            if known is None or f.name not in attrs.fields_dict(known)
+        ]
+        if rows:
+            yield from [f"## {title}", "", *_table(["Key", "Takes", "Default", "Meaning"], rows)]
+
+
+def _type(kind: Any) -> str:
+    if values := choices(kind):
+        return ", ".join(values)
+    text = describe(kind).replace("one of ", "").replace("a whole number or a number", "a number")
+    return "" if kind in (Any, object) else text
+
+
+def _rules(rules: dict[str, Rule]) -> Iterator[str]:
+    keys: dict[str, list[str]] = {}
+    for key, rule in rules.items():
+        keys.setdefault(_outcome(rule), []).append(_code(key))
+    yield from _table(["Key", "Here"], [[", ".join(names), outcome] for outcome, names in keys.items()])
+
+
+def _outcome(rule: Rule) -> str:
+    if isinstance(rule, Renamed):
+        values = ", ".join(f"{theirs} is {ours}".lower() for theirs, ours in (rule.values or {}).items())
+        return f"`{rule.to}`" + f": {values}" * bool(values)
+    if isinstance(rule, Ignored):
+        return f"A notice: {rule.why}"
+    if isinstance(rule, Refused):
+        allowed = " or ".join("null" if each is None else str(each) for each in rule.harmless) or "off"
+        return f"**An error** unless {allowed}. {rule.way_out}".strip()
+    return rule.meaning
+
+
+def _spellings() -> Iterator[str]:
+    rows = [
+        [_code(key), ", ".join(_code(t.replace("None", "null")) for t, o in pairs.items() if o == ours), ours]
+        for key, pairs in SPELLINGS.items()
+        for ours in dict.fromkeys(pairs.values())
+    ]
+    rows = [[key, theirs, "not set" if ours in (None, ()) else f"`{ours}`"] for key, theirs, ours in rows]
+    yield from _table(["Key", "Their value", "Here"], rows)
+
+
+def _defaults(differences: Iterable[defaults.Difference]) -> Iterator[str]:
+    yield from _table(["Key", "Here", "There"], [[_code(d.key), d.here, d.there] for d in differences])
+
+
+def _code(text: str) -> str:
+    return text and f"`{text}`"
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in [headings, *rows]]
+    return [f"| {lines[0]} |", "|---" * len(headings) + "|", *(f"| {line} |" for line in lines[1:]), ""]
+
+
+if __name__ == "__main__":
+    for path in (DOCS / "config.md", DOCS / "migrating.md"):
+        path.write_text(regenerated(path.read_text("utf-8")), "utf-8")

@@ -1,0 +1,97 @@
+"""The code, configs and commands of the plugin guide and reference are run as they are printed."""
+
+import json
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+import crosstune
+from crosstune.config.files import parse_yaml
+from crosstune.testing import check_backend, check_collator, check_packer, tiny_model, tiny_rows
+
+pytestmark = pytest.mark.usefixtures("own_registry")
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(text):
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+SECTIONS = {
+    section.partition("\n")[0]: dict(blocks(section))
+    for section in (DOCS / "extension-points.md").read_text(encoding="utf-8").split("\n## ")
+    if blocks(section)
+}
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("chats.jsonl").write_text("\n".join(json.dumps(row | {"stars": 4}) for row in tiny_rows(4)))
+    Path("capitals.arrows").write_text("Peru => Lima\nChad => N'Djamena\n")
+
+
+def losses(out):
+    return [json.loads(line)["loss"] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_the_guide(cli, tiny):
+    text = (DOCS / "plugins.md").read_text(encoding="utf-8")
+    found = blocks(text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny)))
+    for language, code in found:
+        if language != "sh":
+            with Path(re.match(r"# ([\w.]+)", code)[1]).open("a") as file:
+                file.write(code)
+    for command in "".join(code for language, code in found if language == "sh").splitlines():
+        status, _, err = cli(*shlex.split(command)[1:])
+        assert status == 0, err
+    runpy.run_path("test_focal.py")["test_rated_focal"]()
+    assert losses("out-jax") == pytest.approx(losses("out"), rel=1e-4)
+
+
+@pytest.fixture
+def train(tiny):
+    def run(out, section=None, **changes):
+        config = {"model": tiny, "dataset": "chats.jsonl", "backend": "torch", "precision": "fp32"}
+        if section:
+            Path("example.py").write_text(SECTIONS[section]["python"])
+            config |= parse_yaml(SECTIONS[section].get("yaml", "{}")) | {"plugins": ["example.py"]}
+        crosstune.train(config | changes, output_dir=out, max_steps=2, learning_rate=1e-3)
+        return losses(out)
+
+    return run
+
+
+@pytest.mark.parametrize("section", sorted(set(SECTIONS) - {"JAX model family", "Optimizer"}))
+def test_the_reference(section, train, capsys):
+    found = train("out", section)
+    assert found[1] < found[0]
+    if section not in ("Trainer", "Transform", "Source"):
+        assert found == pytest.approx(train("plain"), rel=1e-5)
+    if section == "Packer":
+        check_packer({"name": "at_most", "samples": 2})
+    elif section == "Collator":
+        check_collator("powers_of_two")
+    elif section == "Attention":
+        assert "warning" not in capsys.readouterr().err  # A kernel that fails its check is replaced.
+    elif section == "Backend":
+        check_backend("strict")
+    elif section.startswith("Hooks"):
+        assert re.search(r"^2 5\.\d+\nsaved .*checkpoint-2$", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_the_optimizer_is_the_same_on_both_backends(train):
+    on_torch, on_jax = (train(b, "Optimizer", backend=b, weight_decay=10) for b in ("torch", "jax"))
+    assert on_jax == pytest.approx(on_torch, rel=1e-5) and on_torch[1] != pytest.approx(train("adamw")[1])
+
+
+def test_the_model_family_trains_as_transformers_own(train):
+    config = tiny_model("granite") / "config.json"
+    changes = {"model_type": "granite", "embedding_multiplier": 3.0, "attention_multiplier": 0.1}
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes | {"architectures": None}))
+    on_torch, on_jax = (train(b, "JAX model family", backend=b, model="granite") for b in ("torch", "jax"))
+    assert on_jax == pytest.approx(on_torch, rel=1e-4)
