@@ -1,32 +1,29 @@
-"""Runs one job with one trainer, and prints its timings as JSON. `train.py` starts a process for each."""
+"""Runs the job of ./order.json with one trainer, and writes ./result.json. `contest.py` starts this."""
 
 import json
-import os
-import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jobs import JOBS, Job, Rows
+from jobs import Job, Rows, Settings
 
 
 class Clock:
-    """Tokens and time, at the end of each step."""
+    """Counts and time, at the end of each step."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.ends: list[float] = []
-        self.extra_seconds = 0.0
-        """Work for all the steps that is done before the first, such as a reference pass."""
+    def __init__(self, job: Job) -> None:
+        self._warm = job.warm_steps
+        self._steps: list[tuple[int, int, int]] = []
+        self._ends: list[float] = []
+        self._seconds_ahead = 0.0
 
-    def result(self, **more: Any) -> dict[str, Any]:
-        """The first step is warm-up, and is left out along with its share of the work done ahead."""
-        timed = sum(self.tokens[1:])
-        seconds = self.ends[-1] - self.ends[0] + self.extra_seconds * timed / sum(self.tokens)
-        return {"tokens": timed, "seconds": seconds, "first_step_at": self.ends[0], **more}
+    def step(self, tokens: int, computed: int = 0, targets: int = 0) -> None:
+        self._steps.append((tokens, computed, targets))
+        self._ends.append(time.time())
 
-    def counting(self, owner: Any, name: str) -> None:
-        """Add the time spent in a method to `extra_seconds`."""
+    def watch(self, owner: Any, name: str) -> None:
+        """Count the time of a method that works ahead for all the steps, as a reference pass does."""
         method = getattr(owner, name)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
@@ -34,53 +31,69 @@ class Clock:
             try:
                 return method(*args, **kwargs)
             finally:
-                self.extra_seconds += time.time() - start
+                self._seconds_ahead += time.time() - start
 
         setattr(owner, name, timed)
 
+    def callback(self, tokens_so_far: Callable[[], int]) -> Any:
+        """For transformers' Trainer."""
+        import torch
+        import transformers
 
-def with_crosstune(
-    job: Job, rows: Rows, test_rows: Rows | None, steps: int, settings: dict[str, Any]
-) -> dict[str, Any]:
+        clock = self
+
+        class Watch(transformers.TrainerCallback):
+            def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+                if torch.cuda.is_available():
+                    torch.cuda.synchronize()
+                clock.step(tokens_so_far() - clock._tokens())
+
+        return Watch()
+
+    def result(self, accuracy: float | None = None) -> dict[str, Any]:
+        """Warm-up is left out, along with its share of the work done ahead."""
+        tokens, computed, targets = map(sum, zip(*self._steps[self._warm :], strict=True))
+        seconds = self._ends[-1] - self._ends[self._warm - 1] + self._seconds_ahead * tokens / self._tokens()
+        counts = {"tokens": tokens, "computed": computed, "targets": targets}
+        return counts | {"seconds": seconds, "first_step_at": self._ends[0], "accuracy": accuracy}
+
+    def _tokens(self) -> int:
+        return sum(step[0] for step in self._steps)
+
+
+def with_crosstune(job: Job, settings: Settings, rows: Rows, test_rows: Rows | None) -> dict[str, Any]:
     import crosstune
     from crosstune.run.reference import References
 
-    clock = Clock()
-    clock.counting(References, "compute")
+    clock = Clock(job)
+    clock.watch(References, "compute")
 
     class Watch:
         def on_step(self, result: crosstune.StepResult) -> None:
-            clock.tokens.append(result.tokens)
-            clock.ends.append(time.time())
+            clock.step(result.tokens, result.computed_tokens, result.target_tokens)
 
-    trainer_class = crosstune.Registry.get_or_raise("trainer", job.trainer)
-    config = trainer_class.config_class(
-        **{
-            key: getattr(job, key)
-            for key in ("model", "batch_size", "learning_rate", "warmup_steps", "lora_r", "shuffle")
-        },
-        max_length=job.max_length,
+    keys = "trainer model batch_size learning_rate warmup_steps lora_r shuffle max_length precision"
+    run = crosstune.train(
+        {key: getattr(job, key) for key in keys.split()} | settings,
+        dataset=rows,
+        eval_dataset=test_rows,
         chat_template=job.chat_template(),
-        max_steps=steps,
-        precision="fp32",
+        max_steps=job.steps,
         save_steps=0,
-        **settings,
+        callbacks=[Watch()],
     )
-    run = trainer_class(config, train_dataset=rows, eval_dataset=test_rows, callbacks=[Watch()]).train()
-    return clock.result(accuracy=run.evaluation.get("eval_accuracy"))
+    return clock.result(run.evaluation.get("eval_accuracy"))
 
 
-def with_trl(
-    job: Job, rows: Rows, test_rows: Rows | None, steps: int, settings: dict[str, Any]
-) -> dict[str, Any]:
+def with_trl(job: Job, settings: Settings, rows: Rows, test_rows: Rows | None) -> dict[str, Any]:
     import datasets
     import peft
     import torch
     import transformers
     import trl
 
-    clock = Clock()
-    clock.counting(trl.DPOTrainer, "_precompute_ref_logps")
+    clock = Clock(job)
+    clock.watch(trl.DPOTrainer, "_precompute_ref_logps")
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     tokenizer.chat_template = job.chat_template() or tokenizer.chat_template
     trainer_class, config_class = (
@@ -95,61 +108,68 @@ def with_trl(
     )
     trainer = trainer_class(
         transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32),
-        args=config_class(**{"max_length": job.max_length, **_arguments(job, steps, settings)}),
+        args=config_class(**{"max_length": job.max_length, **_arguments(job, settings)}),
         train_dataset=datasets.Dataset.from_list(rows, on_mixed_types="use_json"),
         processing_class=tokenizer,
         peft_config=lora or None,
-        callbacks=[_callback(clock, lambda: trainer._total_train_tokens)],
+        callbacks=[clock.callback(lambda: trainer._total_train_tokens)],
     )
     trainer.train()
     return clock.result()
 
 
-def with_transformers(
-    job: Job, rows: Rows, test_rows: Rows | None, steps: int, settings: dict[str, Any]
-) -> dict[str, Any]:
+def with_transformers(job: Job, settings: Settings, rows: Rows, test_rows: Rows | None) -> dict[str, Any]:
+    """A classifier on texts, or a language model on token ids."""
+    import torch
     import transformers
 
-    clock, seen = Clock(), [0]
-    names = sorted({row["label"] for row in rows})
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    transformers.set_seed(42)
+    if job.trainer == "classify":
+        names = sorted({row["label"] for row in rows})
+        rows, test_rows = (
+            [{**tokenizer(row["text"]), "labels": names.index(row["label"])} for row in each or ()]
+            for each in (rows, test_rows)
+        )
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            job.model, num_labels=len(names)
+        )
+        collator = transformers.DataCollatorWithPadding(tokenizer)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=8)
+        if settings.pop("flatten", False):
+            collator = transformers.DataCollatorWithFlattening()
 
-    def encoded(these: Rows) -> Rows:
-        return [{**tokenizer(row["text"]), "labels": names.index(row["label"])} for row in these]
+    clock, counts = Clock(job), []
 
     class Counting(transformers.Trainer):
         def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            seen[0] += int(inputs["attention_mask"].sum())
+            counts.append(inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).sum())
             return super().training_step(model, inputs, *args, **kwargs)
 
-    transformers.set_seed(42)
-    trainer = Counting(
-        transformers.AutoModelForSequenceClassification.from_pretrained(job.model, num_labels=len(names)),
-        transformers.TrainingArguments(**_arguments(job, steps, settings)),
-        train_dataset=encoded(rows),
-        processing_class=tokenizer,
-        callbacks=[_callback(clock, lambda: seen[0])],
-    )
+    arguments = transformers.TrainingArguments(**_arguments(job, settings))
+    watch = clock.callback(lambda: int(torch.stack(counts).sum()))
+    trainer = Counting(model, arguments, collator, train_dataset=rows, callbacks=[watch])
     trainer.train()
-    if test_rows is None:
+    if not test_rows:
         return clock.result()
-    predicted = trainer.predict(encoded(test_rows))
-    return clock.result(accuracy=float((predicted.predictions.argmax(-1) == predicted.label_ids).mean()))
+    predicted = trainer.predict(test_rows)
+    return clock.result(float((predicted.predictions.argmax(-1) == predicted.label_ids).mean()))
 
 
-def _arguments(job: Job, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
-    micro_batch = settings["micro_batch"]
+def _arguments(job: Job, settings: Settings) -> dict[str, Any]:
     return {
         "output_dir": "out",
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": job.batch_size // micro_batch,
+        "per_device_train_batch_size": settings["micro_batch"],
+        "gradient_accumulation_steps": job.batch_size // settings["micro_batch"],
         "per_device_eval_batch_size": 64,
         "learning_rate": job.learning_rate,
         "warmup_steps": job.warmup_steps,
-        "max_steps": steps,
+        "max_steps": job.steps,
         "train_sampling_strategy": "random" if job.shuffle else "sequential",
         "gradient_checkpointing": False,
-        "bf16": False,
+        "bf16": job.precision == "bf16",
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
@@ -157,20 +177,13 @@ def _arguments(job: Job, steps: int, settings: dict[str, Any]) -> dict[str, Any]
     }
 
 
-def _callback(clock: Clock, tokens_so_far: Any) -> Any:
-    import transformers
-
-    class Watch(transformers.TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            clock.tokens.append(tokens_so_far() - sum(clock.tokens))
-            clock.ends.append(time.time())
-
-    return Watch()
-
-
 if __name__ == "__main__":
-    order = json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
-    os.chdir(Path(sys.argv[1]).parent)
-    runner = {"trl": with_trl, "transformers": with_transformers}.get(order["contestant"], with_crosstune)
-    result = runner(JOBS[order["job"]], order["rows"], order["test_rows"], order["steps"], order["settings"])
-    Path("result.json").write_text(json.dumps(result), encoding="utf-8")
+    order = json.loads(Path("order.json").read_text())
+    peers = {"trl": with_trl, "transformers": with_transformers}
+    contestant, settings = order["contestant"], order["settings"]
+    if contestant not in peers:
+        settings["backend"] = contestant
+    result = peers.get(contestant, with_crosstune)(
+        Job(**order["job"]), settings, order["rows"], order["test_rows"]
+    )
+    Path("result.json").write_text(json.dumps(result))

@@ -3,34 +3,32 @@
 import csv
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Rows = list[dict[str, Any]]
+Settings = dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    rows: Callable[[Path], Rows]
-    """From the folder of datasets, the training rows."""
-    peer: str
-    peer_settings: dict[str, Any]
-    """The fastest that `--search` has found. `micro_batch` is the peer's batch on the device."""
+    peer: str = "trl"
     trainer: str = "sft"
     model: str = CHAT_MODEL
     batch_size: int = 8
     steps: int = 5
+    warm_steps: int = 1
+    """Not timed."""
     learning_rate: float = 2e-5
     warmup_steps: int = 0
     max_length: int = 1024
     lora_r: int | None = None
+    precision: str = "fp32"
     template: str | None = None
-    test_rows: Callable[[Path], Rows] | None = None
     shuffle: bool = False
-    candidates: list[dict[str, Any]] = field(default_factory=list)
 
     def chat_template(self) -> str | None:
         if self.template is None:
@@ -38,6 +36,16 @@ class Job:
         spec = find_spec("trl")
         assert spec and spec.origin
         return (Path(spec.origin).parent / "chat_templates" / self.template).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    job: Job
+    rows: Callable[[Path], Rows]
+    """From the folder of datasets, the training rows."""
+    candidates: list[Settings]
+    """The peer's settings, the fastest first. `micro_batch` is its batch on the device."""
+    test_rows: Callable[[Path], Rows] | None = None
 
 
 def _jsonl(path: Path) -> Rows:
@@ -94,43 +102,33 @@ def banking(split: str) -> Callable[[Path], Rows]:
     return read
 
 
-_ONE = {"micro_batch": 1}
 _CAUSAL = [
-    _ONE,
+    {"micro_batch": 1},
     {"micro_batch": 2},
     {"micro_batch": 8},
     {"micro_batch": 4, "padding_free": True, "max_length": None},
     {"micro_batch": 1, "gradient_checkpointing": True},
     {"micro_batch": 1, "torch_compile": True},
 ]
+_PAIRS = [{"micro_batch": 1}, {"micro_batch": 2}, {"micro_batch": 1, "precompute_ref_log_probs": True}]
+_BANKING = Job(
+    peer="transformers",
+    trainer="classify",
+    model="sentence-transformers/all-MiniLM-L6-v2",
+    batch_size=32,
+    steps=626,
+    learning_rate=3e-4,
+    warmup_steps=50,
+    max_length=512,
+    shuffle=True,
+)
 
-JOBS = {
-    "gsm8k": Job(gsm8k, "trl", _ONE, candidates=_CAUSAL),
-    "lora": Job(gsm8k, "trl", _ONE, lora_r=16, learning_rate=2e-4, candidates=_CAUSAL),
-    "tools": Job(tool_calls, "trl", _ONE, steps=3, template="qwen2_5.jinja", candidates=_CAUSAL),
-    "dpo": Job(
-        preferences,
-        "trl",
-        _ONE,
-        trainer="dpo",
-        batch_size=4,
-        steps=3,
-        learning_rate=1e-6,
-        candidates=[_ONE, {"micro_batch": 2}, {"micro_batch": 1, "precompute_ref_log_probs": True}],
-    ),
-    "banking77": Job(
-        banking("train"),
-        "transformers",
-        {"micro_batch": 32},
-        trainer="classify",
-        model="sentence-transformers/all-MiniLM-L6-v2",
-        batch_size=32,
-        steps=626,
-        learning_rate=3e-4,
-        warmup_steps=50,
-        max_length=512,
-        test_rows=banking("test"),
-        shuffle=True,
-        candidates=[{"micro_batch": 32}, {"micro_batch": 16}, {"micro_batch": 8}],
+BENCHMARKS = {
+    "gsm8k": Benchmark(Job(), gsm8k, _CAUSAL),
+    "lora": Benchmark(Job(lora_r=16, learning_rate=2e-4), gsm8k, _CAUSAL),
+    "tools": Benchmark(Job(steps=2, template="qwen2_5.jinja"), tool_calls, _CAUSAL),
+    "dpo": Benchmark(Job(trainer="dpo", batch_size=4, steps=3, learning_rate=1e-6), preferences, _PAIRS),
+    "banking77": Benchmark(
+        _BANKING, banking("train"), [{"micro_batch": size} for size in (32, 16, 8)], banking("test")
     ),
 }

@@ -83,7 +83,8 @@ def make_trainer(config: Any, overrides: Mapping[str, Any], *, needs_backend: bo
             logger.info("The config names no trainer but has `%s`, so this is `trainer: dpo`.", key)
         elif any(key in values for key in TRL_SCRIPT_KEYS):
             logger.info("The config names no trainer, so this is sft. For `trl dpo`, add `--trainer dpo`.")
-    return found(found.config_class(**values | {"trainer": _trainer_name(values)}))
+    values["trainer"] = _trainer_name(values)
+    return found(found.config_class(**values))
 
 
 def _trainer_name(values: Mapping[str, Any]) -> str:

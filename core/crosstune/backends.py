@@ -8,7 +8,7 @@ from crosstune.registry import Registry
 
 
 def choose_backend(name: str, model: Any = None) -> str:
-    """`name` if it is installed. For `auto`, the backend that made `model`, else the one that bids highest."""
+    """`name` if it is installed. For `auto`, the backend that made `model`, else the highest bidder."""
     if name != "auto":
         if not Registry.exists("backend", name):
             Registry.get_or_raise("backend", name)

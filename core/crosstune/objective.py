@@ -121,8 +121,9 @@ class Objective:
             shape = tuple(values.shape)
             if (shape if name == "loss" else shape[:1]) != tuple(weights.shape):
                 raise UserError(
-                    f"The trainer's `{name}` has shape {shape}, but its unit is the {batch.unit} and this batch "
-                    f"has {weights.shape[0]}. Return one value for each {batch.unit}; the core averages them."
+                    f"The trainer's `{name}` has shape {shape}, but its unit is the {batch.unit} and this "
+                    f"batch has {weights.shape[0]}. Return one value for each {batch.unit}; the core "
+                    "averages them."
                 )
             spread = xp.reshape(weights, (-1,) + (1,) * (len(shape) - 1))
             totals[name] = xp.sum(xp.astype(values, xp.float32) * spread, axis=0)

@@ -268,7 +268,8 @@ def test_preference_data_is_never_imitated_in_silence(cli, tiny, tmp_path):
 
 TRL_COMMAND = (
     "--learning_rate 2.0e-4 --num_train_epochs 1 --packing --per_device_train_batch_size 2 "
-    "--gradient_accumulation_steps 8 --eos_token '<|im_end|>' --eval_strategy steps --eval_steps 100 --push_to_hub"
+    "--gradient_accumulation_steps 8 --eos_token '<|im_end|>' --eval_strategy steps --eval_steps 100 "
+    "--push_to_hub"
 )
 
 

@@ -122,7 +122,8 @@ def test_japanese_with_bom_and_crlf_in_an_ascii_locale(tiny, tmp_path):
     save("rows.jsonl", '{"質問": "山は?", "答え": "富士", "備考": 1}\n')
     save(
         "config.yaml",
-        f"# 設定\nmodel: {tiny}\ndataset: rows.jsonl\nchat_template: chat.jinja\nmax_steps: 1\nbackend: torch\n"
+        f"# 設定\nmodel: {tiny}\ndataset: rows.jsonl\nchat_template: chat.jinja\n"
+        "max_steps: 1\nbackend: torch\n"
         "columns: {instruction: 質問, output: 答え}\nsample_prompts: [川は?]\nsample_max_new_tokens: 2\n",
     )
     program = (

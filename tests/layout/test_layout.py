@@ -91,3 +91,16 @@ def test_ranks_get_even_costs():
 def test_samples_that_start_alike_stay_together():
     samples = [[np.array([index % 2] * 50 + [index], np.int32)] for index in range(8)]
     assert split_shared(samples, 60, 1) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+def test_a_micro_batch_stretches_only_for_a_prefix_that_is_worth_it():
+    def sizes(prefix, own):
+        rows = [np.array([0] * prefix + [index + 1] * own, np.int32) for index in range(4)]
+        samples = [Sample((TokenSequence(row, np.r_[-100, row[1:]]),)) for row in rows]
+        layout = Layout(
+            reading=Reading(), collator=lambda b: b, micro_batch_tokens=100, stretch_tokens=400, share=True
+        )
+        return [each.batches[0].sizes[0] for each in layout.rounds(samples)]
+
+    assert sizes(prefix=120, own=11) == [160]
+    assert sizes(prefix=5, own=41) == [85, 85]

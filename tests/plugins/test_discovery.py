@@ -139,7 +139,8 @@ def test_a_shorthand_entry_may_also_have_the_decorator(install):
 
 @pytest.mark.parametrize("how", ["module", "file", "copy"])
 def test_a_plugin_that_is_installed_and_named_runs_its_hooks_once(how, install, job, tmp_path):
-    hook = "\n    import crosstune\n    steps = []\n    @crosstune.hookimpl\n    def on_step(run): steps.append(1)"
+    hook = "\n    import crosstune\n    steps = []"
+    hook += "\n    @crosstune.hookimpl\n    def on_step(run): steps.append(1)"
     file = install("good", SCALED + hook)
     named = {"module": "good", "file": file, "copy": shutil.copy(file, tmp_path)}[how]
     crosstune.train(job, trainer="scaled", plugins=[named, named])

@@ -130,8 +130,15 @@ def test_a_loss_of_the_wrong_shape_is_explained(backend, tiny, tmp_path):
 
 
 def test_every_public_name_imports_without_a_framework():
-    code = "import sys; from crosstune import *; import crosstune.backend; print({'torch', 'jax', 'transformers'} & set(sys.modules))"
+    code = "import sys; from crosstune import *; import crosstune.backend; "
+    code += "print({'torch', 'jax', 'transformers'} & set(sys.modules))"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "set()\n"
     )
+
+
+def test_output_dir_may_be_given_by_position_as_in_transformers():
+    assert SFTConfig("out", max_steps=2).output_dir == "out"
+    with pytest.raises(TypeError, match="by position"):
+        SFTConfig("out", 8)

@@ -28,10 +28,11 @@ class Scope(NamedTuple):
 class Kernel(Protocol):
     """An entry of the category `attention`. Its methods run on one device, for one row of T tokens."""
 
-    multiple: int
-    """T is always a multiple of this."""
-
     def __init__(self, architecture: Architecture) -> None: ...
+
+    @property
+    def multiple(self) -> int:
+        """T is always a multiple of this."""
 
     def why_not(self, platform: str) -> str | None:
         """Why it can't run this architecture on this kind of device; None if it can."""

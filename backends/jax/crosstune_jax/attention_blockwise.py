@@ -130,7 +130,7 @@ def _backward(kernel: Blockwise, saved: Any, d_out: Array) -> tuple[Array, Array
 
 
 def _add_at(array: Array, index: Array, value: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(array, array[index] + value, index, 0)
+    return jax.lax.dynamic_update_index_in_dim(array, array[index] + value, index, 0)  # type: ignore[no-any-return]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

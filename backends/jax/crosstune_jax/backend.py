@@ -94,7 +94,8 @@ def outline_step(
     )
     if options.micro_batch_tokens == "auto":
         # Otherwise a full micro-batch would be padded to more than the budget.
-        budget = attrs.evolve(budget, micro_batch_tokens=Buckets().at_most(budget.micro_batch_tokens))
+        usual, stretched = map(Buckets().at_most, (budget.micro_batch_tokens, budget.stretch_tokens))
+        budget = attrs.evolve(budget, micro_batch_tokens=usual, stretch_tokens=stretched)
     platform = devices[0].platform
     for each in (model, *others.values()):
         place(each, mesh, dtype, trains=each is model)

@@ -21,7 +21,7 @@ CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCES
 
 def start(options: EngineOptions) -> None:
     """Make the settings that jax reads when it first touches a device. A second call changes nothing."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_home("jax")))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -31,7 +31,7 @@ def start(options: EngineOptions) -> None:
     if not tpu_is_attached():
         # Otherwise an installed libtpu asks a cloud metadata service where it is.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    if (options.devices or 1) > 1 and jax.config.jax_num_cpu_devices < 0:
+    if (options.devices or 1) > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
         # Once jax runs, its devices are fixed; `find_devices` then says so.
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", options.devices)

@@ -5,6 +5,7 @@ differentiated, so `backward` differentiates each chunk inside it, and no logits
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -55,7 +56,7 @@ class Head:
         def turn(index: Array, state: tuple[Produced, Array, Values]) -> tuple[Produced, Array, Values]:
             produced, d_hidden, gradients = state
             values, pull = jax.vjp(
-                lambda *x: self._values(*x, index), weights, self._rows(self.hidden, index)
+                partial(self._values, index=index), weights, self._rows(self.hidden, index)
             )
             d_weights, d_rows = pull({name: self._of(each, index) for name, each in cotangents.items()})
             d_hidden = by_replica(
@@ -80,7 +81,9 @@ class Head:
                 name: model.with_copies().logits(self._rows(hidden, index), Mode(dtype=self.mode.dtype))
                 for name, (model, hidden) in self.frozen.items()
             }
-            values["scores"] = jax.vmap(lambda *each: score(*each, jnp))(logits, others).astype(jnp.float32)
+            values["scores"] = jax.vmap(lambda own, theirs: score(own, theirs, jnp))(logits, others).astype(
+                jnp.float32
+            )
         return values
 
     @property

@@ -94,5 +94,7 @@ def _open_axes() -> dict[str, int]:
 
 
 def _row_spec(sizes: Mapping[str, int], axes: Sequence[str | None], shape: Sequence[int]) -> P:
-    fitting = (a if a in sizes and n % sizes[a] == 0 else None for a, n in zip(axes, shape, strict=True))
+    fitting = (
+        a if a and a in sizes and n % sizes[a] == 0 else None for a, n in zip(axes, shape, strict=True)
+    )
     return P(tuple(axis for axis in REPLICAS if axis in sizes) or None, *fitting)

@@ -116,7 +116,7 @@ class Step:
             gradients, totals = gradients | summed, loss(produced)[1]
         # Through references each layer adds its gradient in place, and no second copy of them all is made.
         references = jax.tree.map(jax.new_ref, gradients)
-        pull.with_refs(references)(d_result)
+        pull.with_refs(references)(d_result)  # type: ignore[attr-defined]
         return jax.tree.map(jax.freeze, references), totals
 
     def _forward(self, state: State, batch: Batch, mode: Mode) -> Produced:
@@ -159,6 +159,7 @@ class Step:
 
     def _head_weights(self, state: State) -> Values:
         """The trained weights that the head reads."""
+        assert self.model.lm_head is not None
         names = set(weights(self.model.lm_head))
         names |= {copy.label.name for copy in self.model.copies if copy.label.replaces in names}
         return {name: value for name, value in state.trained.items() if name in names}

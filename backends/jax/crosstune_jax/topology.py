@@ -49,7 +49,7 @@ def described_devices(topology: str) -> tuple[list[Any], int]:
     }
     for name, value in described.items():
         os.environ.setdefault(name, value)
-    if not tpu_is_attached() and not jax.config.jax_platforms:
+    if not tpu_is_attached() and not jax.config.values["jax_platforms"]:
         jax.config.update("jax_platforms", "cpu")
     try:
         return list(topologies.get_topology_desc(topology, "tpu").devices), int(gib * GIB)

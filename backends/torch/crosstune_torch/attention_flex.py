@@ -31,8 +31,9 @@ class FlexAttention:
             return seen & (positions[query] - positions[key] < window) if window else seen
 
         some, every = visible_blocks(padded, causal=causal, window=window)
-        lists = [moved(part[None, None]) for blocks in (some & ~every, every) for part in _listed(blocks)]
-        self._mask = BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=BLOCK, mask_mod=sees)
+        partly = [moved(part[None, None]) for part in _listed(some & ~every)]
+        fully = [moved(part[None, None]) for part in _listed(every)]
+        self._mask = BlockMask.from_kv_blocks(partly[0], partly[1], fully[0], fully[1], BLOCK, sees)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         if scores.dropout or scores.sinks is not None:

@@ -52,7 +52,7 @@ class SegmentAttention:
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
-        # Tokens first, and one gather and one split each, whose gradients are one scatter and one concatenation.
+        # Tokens first. One gather and one split each, whose gradients are one scatter and one concatenation.
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         if self._keys is not None:
             key, value = key.index_select(1, self._keys), value.index_select(1, self._keys)
@@ -79,7 +79,7 @@ class SegmentAttention:
             return functional.scaled_dot_product_attention(
                 query, key, value, mask, scores.dropout, causal, scale=scores.scale, enable_gqa=grouped
             )
-        # SDPA has neither feature. Spell it out, a few queries at a time, and keep no scores for the backward pass.
+        # SDPA has neither feature. Spell it out, a few queries at a time, and keep no scores.
         outputs = []
         for start in range(0, query.shape[2], MASKED_QUERIES):
             stop = start + MASKED_QUERIES

@@ -42,7 +42,7 @@ class Inputs:
 
 @attrs.define(eq=False, slots=False)
 class Body:
-    """A model up to its states: for each target the input of `head`, or for each sequence its class logits."""
+    """A model up to its states: each target's input to `head`, or each sequence's class logits."""
 
     model: Any
     spec: ModelSpec
@@ -183,7 +183,8 @@ def base_of(model: Any) -> Any:
 
 def sequence_starts(batch: Batch) -> list[int]:
     """Where each real sequence of a batch with no shared prefixes begins. Padding follows them."""
-    return np.flatnonzero(batch.position_ids == 0)[: batch.sequence_sources.max() + 1].tolist()
+    starts: list[int] = np.flatnonzero(batch.position_ids == 0).tolist()
+    return starts[: int(batch.sequence_sources.max()) + 1]
 
 
 def _forget_longest_sequence(model: nn.Module) -> None:

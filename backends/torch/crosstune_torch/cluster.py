@@ -54,8 +54,8 @@ def connect(options: EngineOptions) -> Cluster:
     if (processes := _world_size()) == 1:
         if (options.devices or 1) > 1:
             raise UserError(
-                f"`devices: {options.devices}` needs a process for each device. Use `crosstune train`, or start "
-                f"this program with `torchrun --nproc-per-node {options.devices}`."
+                f"`devices: {options.devices}` needs a process for each device. Use `crosstune train`, or "
+                f"start this program with `torchrun --nproc-per-node {options.devices}`."
             )
         return describe(1)
     group = _host_group()

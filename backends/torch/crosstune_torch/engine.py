@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import array_api_compat.torch as xp
@@ -148,9 +148,7 @@ class TorchEngine:
         """What takes no gradient: each frozen model's states, and the reference's log-probabilities."""
         fixed: dict[str, Any] = {"frozen": {}}
         for name, network in self._frozen.items():
-            fixed["frozen"][name] = self._infer(
-                network, inputs, lambda body=network.body: _with_head(body, inputs)
-            )  # type: ignore[misc]
+            fixed["frozen"][name] = self._infer(network, inputs, partial(_with_head, network.body, inputs))
         if self._task.objective.live_reference:
             with self.native.disable_adapter():
                 fixed["reference_logprobs"] = self._infer(

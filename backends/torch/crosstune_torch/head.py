@@ -47,7 +47,7 @@ class TokenHead:
     def logprobs(self, states: Tensor, target_ids: Tensor, coefficients: Tensor | None = None) -> Tensor:
         """[N, width] -> [N]. Given d(loss)/d(logprobs), the gradient is found in the same pass."""
         if type(self.layer) is nn.Linear and not self.layer._forward_hooks:
-            return _Logprobs.apply(states, self.layer.weight, self.layer.bias, target_ids, coefficients, self)  # type: ignore[no-any-return]
+            return _Logprobs.apply(states, self.layer.weight, self.layer.bias, target_ids, coefficients, self)  # type: ignore[no-any-return,no-untyped-call]
         return self.chunked(lambda part, ids: (pick_logprobs(self.logits(part), ids),), states, target_ids)[0]
 
     def chunked(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> list[Tensor]:
@@ -90,7 +90,8 @@ class _Logprobs(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Where the gradients are known, `upstream` is the coefficients that they were made from.
-        gradients = context.gradients or _sweep(*context.saved_tensors, upstream, *context.settings)[1]
+        arguments: Any = (*context.saved_tensors, upstream, *context.settings)
+        gradients = context.gradients or _sweep(*arguments)[1]
         context.gradients = None
         return *gradients, None, None, None
 

@@ -66,7 +66,7 @@ class Naming:
         )
 
     def _convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return revert_weight_conversion(self.model, tensors) if self._converts else tensors  # type: ignore[no-any-return]
+        return revert_weight_conversion(self.model, tensors) if self._converts else tensors
 
     @property
     def _converts(self) -> bool:

@@ -56,7 +56,7 @@ def generate(arguments: Sequence[str]) -> None:
 def for_using(file: str | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The keys of a run's config that still apply to its output, and then the flags."""
     values = api.merged(file, flags)
-    kept = ("backend", "plugins", "trust_remote_code", "chat_template_kwargs", "add_special_tokens")
-    kept += ("max_length", "truncation_side", "columns", "dataset_text_field")
+    kept = ["backend", "plugins", "trust_remote_code", "chat_template_kwargs", "add_special_tokens"]
+    kept += ["max_length", "truncation_side", "columns", "dataset_text_field"]
     output = {"model": values.get("output_dir", "trainer_output")} if file else {}
     return api.merged(output | {key: values[key] for key in kept if key in values}, flags)

@@ -64,6 +64,6 @@ def _prediction(logits: Tensor, problem: str, names: Sequence[str]) -> dict[str,
         value = logits.item() if len(names) == 1 else logits.tolist()
         return {"label": value, "score": value}
     if problem == "multi_label_classification":
-        chosen = np.flatnonzero(logits > 0)
+        chosen = np.flatnonzero(logits > 0).tolist()
         return {"label": [names[i] for i in chosen], "score": (1 / (1 + np.exp(-logits[chosen]))).tolist()}
-    return {"label": names[logits.argmax()], "score": 1 / np.exp(logits - logits.max()).sum()}
+    return {"label": names[int(logits.argmax())], "score": 1 / np.exp(logits - logits.max()).sum()}

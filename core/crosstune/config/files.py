@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from crosstune.errors import UserError
 
@@ -19,9 +20,9 @@ PYTHON_ONLY = "python_only"
 
 def read_config(path: str | Path) -> dict[str, Any]:
     text = _read_text(str(path))
-    parse = {".toml": tomllib.loads, ".json": _parse_json}.get(Path(path).suffix.lower(), parse_yaml)
+    parsers: dict[str, Any] = {".toml": tomllib.loads, ".json": _parse_json}
     try:
-        values = parse(text)
+        values = parsers.get(Path(path).suffix.lower(), parse_yaml)(text)
     except (YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"The config {path} can't be read: {error}") from error
     if not isinstance(values, dict | None):

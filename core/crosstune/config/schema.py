@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, dataclass_transform, get_type_hints
+from typing import Any, ClassVar, TypeVar, dataclass_transform, get_type_hints
 
 import attrs
 
@@ -46,8 +46,12 @@ def option(
 class _Checked(type):
     """Checks keywords before `__init__`, which attrs writes anew for every subclass."""
 
-    def __call__(cls, **given: Any) -> Any:
+    def __call__(cls: Any, *output_dir: Any, **given: Any) -> Any:
         types = key_types(cls)
+        if output_dir:  # As in `TrainingArguments("out")`.
+            if len(output_dir) > 1 or "output_dir" in given:
+                raise TypeError(f"{cls.__name__} takes keywords, and only `output_dir` by position.")
+            given["output_dir"] = output_dir[0]
         # Other projects' keys describe a whole run, so they mean nothing to a single group.
         is_run = "trainer" in types
         values = translate(given, types) if is_run else given
@@ -59,17 +63,24 @@ class _Checked(type):
         for field in attrs.fields(cls):
             if field.default is attrs.NOTHING and field.name not in values:
                 raise UserError(f"The config key `{field.name}` is required.")
-        return super().__call__(**{key: convert(key, value, types[key]) for key, value in values.items()})
+        return type.__call__(cls, **{key: convert(key, value, types[key]) for key, value in values.items()})
 
 
 class Options(metaclass=_Checked):
     """The base of every group of config keys. A trainer's config class inherits all its groups."""
+
+    __attrs_attrs__: ClassVar[Any]
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
 def options(cls: type[T]) -> type[T]:
     """Make a subclass of `Options` a frozen, keyword-only attrs class that can be mixed with others."""
     return attrs.frozen(kw_only=True, slots=False)(cls)
+
+
+def changed(config: T, /, **changes: Any) -> T:
+    """`attrs.evolve`, which type checkers allow only on classes that attrs decorated directly."""
+    return attrs.evolve(config, **changes)  # type: ignore[misc]
 
 
 def key_types(cls: type) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from typing import Any
 
 import attrs
 
-from crosstune.encoding.replies import Reply, find_replies
+from crosstune.encoding import report
+from crosstune.encoding.replies import Reply, find_replies, reasoning_of
 from crosstune.encoding.template import ChatTemplate
 from crosstune.encoding.turns import find_turn_markers
 from crosstune.errors import UserError
@@ -62,6 +63,20 @@ class ChatReader:
             if replies:
                 return replies, frame.notes
         return find_replies(self.template, self.markers, chat, text, wanted)
+
+    def served(self, chat: Chat) -> tuple[str, Reply, set[str]]:
+        """The chat's last turn after the very prompt that a server renders, its span, and the phrases."""
+        last = len(chat.messages) - 1
+        text = self.template.render(chat)
+        (reply,), notes = find_replies(self.template, self.markers, chat, text, (last,))
+        prompt, turn = text[: reply.start], text[reply.start : reply.end]
+        if last:
+            prompt = self.template.render(attrs.evolve(chat, messages=chat.messages[:last]), prompt=True)
+            prompt = (prompt + self.markers.missing_prompt).removesuffix(reply.unmatched)
+        # Earlier reasoning is rightly missing here, and is learned with its own turn.
+        if reasoning_of(chat.messages[last]) in turn:
+            notes.discard(report.REASONING_DROPPED)
+        return prompt + turn, Reply(len(prompt), len(prompt + turn)), notes
 
     def _frame_of(self, chat: Chat, wanted: tuple[int, ...]) -> Frame | None:
         if chat.tools or not all(isinstance(v, str | int | float) for v in chat.template_kwargs.values()):

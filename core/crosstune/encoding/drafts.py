@@ -37,12 +37,27 @@ class Draft:
 
 class Drafter:
     def __init__(self, tokenizer: Any, options: EncodingOptions) -> None:
+        if options.split_turns and not options.assistant_only_loss:
+            raise UserError(
+                "`split_turns` learns only the assistant's turns. Remove it, or `assistant_only_loss: false`."
+            )
         self._tokenizer = tokenizer
         self._options = options
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         spellings = sorted(filter(str.strip, special), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or tokenizer.sep_token or ""
+
+    def turns(self, given: Chat, notes: Notes) -> list[Draft]:
+        """One draft for each turn that is learned, with only that turn as its target."""
+        chat, wanted, _ = self._read(given, notes)
+        drafts = []
+        for index in wanted:
+            text, reply, found = self._reader.served(attrs.evolve(chat, messages=chat.messages[: index + 1]))
+            check_unicode(text)
+            notes.update({phrase: [] for phrase in sorted(found)})
+            drafts.append(Draft(text, None, [(reply.start, reply.end)], is_chat=True))
+        return drafts or [self.draft(given, notes)]
 
     def draft(self, content: Text | Completion | Chat, notes: Notes) -> Draft:
         if isinstance(content, Chat):
@@ -80,7 +95,8 @@ class Drafter:
         except UserError:
             return ""  # Plain text needs no working template.
 
-    def _chat(self, given: Chat, notes: Notes) -> Draft:
+    def _read(self, given: Chat, notes: Notes) -> tuple[Chat, list[int], list[bool]]:
+        """The normalised chat, the replies whose spans are needed, and which of those are learned."""
         messages = read_messages(given.messages)
         if not messages:
             raise RowError("The conversation has no messages.")
@@ -100,7 +116,12 @@ class Drafter:
                     notes[report.EMPTY_REPLY] = []
         if chat.tools:
             self.note_special_tokens(str(chat.tools), notes)
+        return chat, wanted, learned
 
+    def _chat(self, given: Chat, notes: Notes) -> Draft:
+        chat, wanted, learned = self._read(given, notes)
+        first = given.prompt_messages if self._options.completion_only_loss else 0
+        everything = not self._options.assistant_only_loss
         text = self._reader.template.render(chat)
         try:
             replies, found = self._reader.replies(chat, text, tuple(wanted))

@@ -40,6 +40,8 @@ class _Pending:
     notes: Notes
     one_prompt: bool
     """Its parts are completions of the same prompt."""
+    turns: bool
+    """Its parts are the turns of one chat."""
 
 
 class Encoder:
@@ -99,7 +101,8 @@ class Encoder:
         for each, wholes in zip(pending, self._tokenise(pending, report), strict=True):
             for phrase, examples in each.notes.items():
                 report.count(phrase, each.row.place, examples=examples)
-            for sequences in self._fitter.fit(wholes, each.plain_text, each.row.place, report):
+            fitted = self._fitter.fit(wholes, each.row.place, report, text=each.plain_text, turns=each.turns)
+            for sequences in fitted:
                 sample = Sample(sequences, each.values, each.row.index, source, each.plain_text)
                 report.samples += 1
                 report.tokens += sample.token_count
@@ -141,14 +144,21 @@ class Encoder:
             if value.dtype.kind not in "biuf":
                 raise RowError(f"`{name}` must be a number or numbers, not {brief(example.values[name])}.")
         notes: Notes = {}
-        parts = [self._part(content, notes) for content in example.contents]
+        chats = [each for each in example.contents if self.options.split_turns and isinstance(each, Chat)]
+        if chats and len(example.contents) > 1:
+            raise UserError("`split_turns` is for one chat a row, and this trainer has several. Remove it.")
+        parts: list[Draft | Document | Whole]
+        if chats:
+            parts = [*self._drafter.turns(chats[0], notes)]
+        else:
+            parts = [self._part(content, notes) for content in example.contents]
         plain_text = len(parts) == 1 and isinstance(example.contents[0], Text)
         if plain_text and isinstance(parts[0], Draft) and not parts[0].text.strip():
             report.count(counted.EMPTY, row.place)
             return None
         prompts = {each.prompt if isinstance(each, Completion) else None for each in example.contents}
         one_prompt = len(parts) > 1 and len(prompts) == 1 and None not in prompts
-        return _Pending(row, parts, values, plain_text, notes, one_prompt)
+        return _Pending(row, parts, values, plain_text, notes, one_prompt, bool(chats))
 
     def _part(self, content: Content, notes: Notes) -> Draft | Document | Whole:
         if isinstance(content, Chat | Completion | Text):

@@ -25,8 +25,11 @@ class Fitter:
     max_length: int
     long_text: LongText
 
-    def fit(self, wholes: list[Whole], plain_text: bool, place: str, report: Report) -> list[Group]:
-        """The samples that one row gives: one, none, or for a text that is split, several."""
+    def fit(self, wholes: list[Whole], place: str, report: Report, *, text: bool, turns: bool) -> list[Group]:
+        """The samples that one row gives: one, none, or for a text that is split, several.
+
+        `wholes` are one plain `text`, or the `turns` of one chat, or else a group that stays complete.
+        """
         group = tuple([whole.sequence for whole in wholes])
         if not all(map(len, group)):
             report.count(counted.EMPTY, place)
@@ -35,7 +38,7 @@ class Fitter:
             report.count(counted.NO_TARGET, place)
             return []
         longest = max(map(len, group))
-        if plain_text and self.long_text != "cut":
+        if text and self.long_text != "cut":
             if longest <= self.max_length or self.long_text == "keep":
                 return [group]
             report.count(counted.SPLIT, place)
@@ -52,8 +55,7 @@ class Fitter:
         kept: Group = ()
         if self.options.overlong == "drop":
             report.count(counted.DROPPED_LONG, place)
-        elif _all_have_targets(wholes, cut := self._shorten(wholes)):
-            kept = cut
+        elif kept := self._shorten_turns(wholes) if turns else self._shorten(wholes):
             report.count(counted.TRUNCATED, place)
             report.count(counted.TOKENS_CUT, place, sum(map(len, group)) - sum(map(len, kept)))
         else:
@@ -61,7 +63,16 @@ class Fitter:
         report.targets_lost += sum(s.target_count for s in group) - sum(s.target_count for s in kept)
         return [kept] if kept else []
 
+    def _shorten_turns(self, wholes: list[Whole]) -> Group:
+        """From the right, the whole turns that fit, or else the start of the first. From the left, all."""
+        side = self.options.truncation_side
+        if side == "right":
+            wholes = [whole for whole in wholes if len(whole.sequence) <= self.max_length] or wholes[:1]
+        cut = (truncate([whole], self.max_length, side)[0] for whole in wholes)
+        return tuple(sequence for sequence in cut if sequence.target_count)
+
     def _shorten(self, wholes: list[Whole]) -> Group:
+        """Empty if a sequence would be left with no target."""
         side, special = self.options.truncation_side, self.options.add_special_tokens
         documents = [whole.document for whole in wholes if whole.document]
         others = [whole for whole in wholes if not whole.document]
@@ -74,7 +85,8 @@ class Fitter:
             self.tokenizer, documents, add_special_tokens=special, max_length=self.max_length, side=side
         )
         again, cut = iter(encoded), iter(truncate(others, self.max_length, side) if others else [])
-        return tuple(next(again).sequence if whole.document else next(cut) for whole in wholes)
+        group = tuple(next(again).sequence if whole.document else next(cut) for whole in wholes)
+        return group if _all_have_targets(wholes, group) else ()
 
 
 def _all_have_targets(wholes: list[Whole], group: Group) -> bool:

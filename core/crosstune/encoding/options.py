@@ -27,6 +27,11 @@ class EncodingOptions(Options):
         default="right", help="Which end of a long row is cut off."
     )
     assistant_only_loss: bool = option(default=True, help="In a chat, learn only the assistant's turns.")
+    split_turns: bool = option(
+        default=False,
+        help="Learn each assistant turn in the context it has when served, for templates that rewrite"
+        " earlier turns.",
+    )
     completion_only_loss: bool = option(
         default=True, help="In a prompt and completion, learn only the completion."
     )

@@ -147,6 +147,12 @@ def _begin(chat: Chat, text: str, part: Part, place: int) -> int:
     return place - len(body) if text.endswith(body, 0, place) else place
 
 
+def reasoning_of(reply: Message) -> str:
+    """From its own key, or from think tags in the content."""
+    inline = reply["content"].rpartition("</think>")[0].replace("<think>", "")
+    return str(reply.get("reasoning_content") or inline).strip()
+
+
 def _changes(reply: Message, rendered: str) -> set[str]:
     """What the template did to a reply that it didn't copy as it is."""
     names = [str(name) for call in reply.get("tool_calls", ()) for name in call["function"]["arguments"]]

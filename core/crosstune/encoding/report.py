@@ -55,7 +55,7 @@ _ADVICE = {
     EOS_MASKED: "The model won't learn to stop. crosstune's DataCollatorForLanguageModeling keeps it.",
     UNCLOSED: "The model doesn't learn to stop there. `chat_template: chatml` ends every turn.",
     REPLY_ALTERED: "`crosstune inspect` shows what is learned.",
-    REASONING_DROPPED: f"It is not learned. {_CHATML}",
+    REASONING_DROPPED: f"It is not learned. `split_turns: true` learns each turn as it is served; {_CHATML}",
     TOOLS_DROPPED: f"The model never sees them. {_CHATML}",
     CONTEXT_DROPPED: f"The model never sees it. {_CHATML}",
 }

@@ -16,6 +16,8 @@ FEWEST_TOKENS, MOST_TOKENS = 512, 16_384
 @attrs.frozen(kw_only=True)
 class Budget:
     micro_batch_tokens: int
+    stretch_tokens: int = 0
+    """A micro-batch may grow to this, where a smaller one would compute a long prefix again and again."""
     checkpoint_above: int | None
     """Recompute each layer's activations in a micro-batch of more tokens than this. None: never."""
     state_bytes: int
@@ -62,13 +64,16 @@ def plan_budget(
     else:
         aim = ceiling = max(0, int(ACCELERATOR_SHARE * (device_memory - state_bytes)))
     above = {"auto": ceiling // kept, True: 0, False: None}[gradient_checkpointing]
+    stretch_tokens = 0
     if micro_batch_tokens == "auto":
+        stretch_tokens = min(ceiling // kept // 128 * 128, MOST_TOKENS)
         # Too few tokens starve an accelerator's matrix units, which costs more than recomputing does.
         starved = device_memory is not None and above is not None and above < 4 * FEWEST_TOKENS
         fitting = aim // (checkpointed if starved else kept)
         micro_batch_tokens = min(max(fitting // 128 * 128, FEWEST_TOKENS), MOST_TOKENS)
     return Budget(
         micro_batch_tokens=micro_batch_tokens,
+        stretch_tokens=stretch_tokens,
         checkpoint_above=above,
         state_bytes=state_bytes,
         token_bytes=kept,

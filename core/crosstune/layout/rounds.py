@@ -9,7 +9,7 @@ import numpy as np
 from crosstune.config.schema import Options, option, options
 from crosstune.layout.batch import Batch
 from crosstune.layout.build import Reading, build_batch
-from crosstune.layout.split import split_plain, split_shared
+from crosstune.layout.split import Members, split_plain, split_shared
 from crosstune.layout.tree import distinct_tokens
 from crosstune.samples import IGNORE, Sample, TokenSequence
 
@@ -18,6 +18,8 @@ Collator = Callable[[Batch], Batch]
 
 WORTHWHILE_SAVING = 1.03
 """Attention over a tree needs masks, which cost about this much."""
+WORTHWHILE_STRETCH = 1.1
+"""The saving for which a micro-batch may take more memory than usual."""
 
 
 @options
@@ -52,6 +54,7 @@ class Layout:
     reading: Reading
     collator: Collator
     micro_batch_tokens: int
+    stretch_tokens: int = 0
     replicas: int = 1
     share: Literal["auto"] | bool = False
 
@@ -60,12 +63,7 @@ class Layout:
         counted = [sample for sample in samples if self.reading.unit_count(sample)]
         ordinary = [sample for sample in counted if not self.reading.is_long(sample)]
         share = self._shares(ordinary)
-        needed = [self.reading.needed_ids(sample) for sample in ordinary]
-        split = split_shared if share else split_plain
-        parts = [
-            ([ordinary[index] for index in members], share)
-            for members in (split(needed, self.micro_batch_tokens, self.replicas) if ordinary else [])
-        ]
+        parts = [([ordinary[index] for index in members], share) for members in self._split(ordinary, share)]
         parts += [([sample], False) for sample in counted if self.reading.is_long(sample)]
         built = [(self.collator(build_batch(part, self.reading, share=tree)), part) for part, tree in parts]
         # A round lasts as long as its largest batch, so batches of a size go together.
@@ -74,6 +72,20 @@ class Layout:
             built += [(self._filler(counted or [_with_a_target(samples[0])]), [])] * idle
         rounds = (built[start : start + self.replicas] for start in range(0, len(built), self.replicas))
         return [Round([batch for batch, _ in each], [part for _, part in each]) for each in rounds]
+
+    def _split(self, samples: Sequence[Sample], share: bool) -> list[Members]:
+        if not samples:
+            return []
+        needed = [self.reading.needed_ids(sample) for sample in samples]
+        usual = (split_shared if share else split_plain)(needed, self.micro_batch_tokens, self.replicas)
+        if not share or self.stretch_tokens <= self.micro_batch_tokens:
+            return usual
+
+        def computed(parts: list[Members]) -> int:
+            return sum(distinct_tokens([ids for index in part for ids in needed[index]]) for part in parts)
+
+        stretched = split_shared(needed, self.stretch_tokens, self.replicas)
+        return stretched if computed(usual) > WORTHWHILE_STRETCH * computed(stretched) else usual
 
     def _shares(self, samples: Sequence[Sample]) -> bool:
         typed = (

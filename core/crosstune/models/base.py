@@ -87,8 +87,8 @@ def _loaded(options: ModelOptions, common: dict[str, Any]) -> BaseModel:
         raise TypeError(f"`model` must be a name, a path or a loaded model, not a {type(model).__name__}.")
     if getattr(model, "peft_config", None):
         raise UserError(
-            "`model` already has an adapter. Pass its base model with `peft_config=`, or save the adapter and "
-            "pass its folder to continue it."
+            "`model` already has an adapter. Pass its base model with `peft_config=`, or save the adapter "
+            "and pass its folder to continue it."
         )
     if options.from_scratch or options.model_overrides:
         raise UserError(

@@ -28,7 +28,8 @@ def download(source: str, patterns: list[str]) -> Path:
     except (errors.HfHubHTTPError, errors.HFValidationError, OSError) as error:
         raise UserError(
             f"The model {source} is not a folder here and could not be fetched from huggingface.co "
-            f"({type(error).__name__}). Check the name, the connection and, for a gated model, `hf auth login`."
+            f"({type(error).__name__}). Check the name, the connection and, for a gated model, "
+            "`hf auth login`."
         ) from error
 
 

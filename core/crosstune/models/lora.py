@@ -51,8 +51,9 @@ def choose_lora(options: LoraOptions, continued: Lora | None, new_ids: Collectio
             )
             if key != "lora_dropout" and not same:
                 raise UserError(
-                    f"`model` is an adapter with {key} {held[key]}, but the config says {value}. Remove `{key}` to "
-                    "continue it, or merge it with `crosstune export` and train a new one on the result."
+                    f"`model` is an adapter with {key} {held[key]}, but the config says {value}. Remove "
+                    f"`{key}` to continue it, or merge it with `crosstune export` and train a new one on the "
+                    "result."
                 )
         if set(new_ids) - set(continued.token_ids) and not continued.saved:
             raise UserError("Tokens can't be added to an adapter. Merge it with `crosstune export` first.")
@@ -87,8 +88,8 @@ def warn_of_untrained_stops(
             continue
         if token_id not in eos_ids or (stored and _looks_untrained(spec.stored[stored], token_id)):
             logger.warning(
-                "Turns end with %s, which the base model may never have been trained to produce, and LoRA leaves "
-                "its row frozen. If replies don't stop, add `lora_token_rows: [%d]`.",
+                "Turns end with %s, which the base model may never have been trained to produce, and LoRA "
+                "leaves its row frozen. If replies don't stop, add `lora_token_rows: [%d]`.",
                 *(token, token_id),
             )
 

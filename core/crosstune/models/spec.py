@@ -70,7 +70,7 @@ class ModelSpec:
     def stored(self) -> Weights:
         """The tensors of `source` or `native`, downloaded on first use. Empty if none are safetensors."""
         if self.native is not None:
-            parameters = getattr(self.native, "parameters", list)()
+            parameters: Any = getattr(self.native, "parameters", list)()
             if not self.lora and not all(getattr(each, "requires_grad", True) for each in parameters):
                 raise UserError(
                     "Some of this model's weights are frozen, which only its own backend can honour."
@@ -113,13 +113,14 @@ class ModelSpec:
             return fresh.initial(self.config, self.seed, name, shape)
         if old is None:
             raise UserError(
-                f"The weights of {self.source or 'the model'} lack {name}, which would start at random. Check "
-                "`model` and `model_overrides`, or set `from_scratch: true`."
+                f"The weights of {self.source or 'the model'} lack {name}, which would start at random. "
+                "Check `model` and `model_overrides`, or set `from_scratch: true`."
             )
         if old.shape[1:] == shape[1:] and len(old) < shape[0] == self.config.get_text_config().vocab_size:
             return fresh.grown(self.config, self.seed, name, old, shape[0])
         raise UserError(
-            f"{name} is stored with shape {old.shape}, but the config makes it {shape}. Check `model_overrides`."
+            f"{name} is stored with shape {old.shape}, but the config makes it {shape}. Check "
+            "`model_overrides`."
         )
 
     def may_be_new(self, name: str, base_prefix: str) -> bool:

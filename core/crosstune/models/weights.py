@@ -60,7 +60,7 @@ class Weights(Mapping[str, NDArray[Any]]):
         return len(self._files)
 
     def digest(self) -> str:
-        """Tells models apart cheaply, wherever they are stored: by shapes, and the last row of each tensor."""
+        """Tells models apart cheaply, wherever they are stored: by shapes, and each tensor's last row."""
         digest = xxhash.xxh3_128(json.dumps(self.shapes, sort_keys=True).encode())
         for name, shape in sorted(self.shapes.items()):
             if shape and all(shape):

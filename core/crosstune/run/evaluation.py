@@ -21,7 +21,7 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "error")
 
 def evaluate(session: Session) -> dict[str, float]:
     """`eval_loss` and the trainer's metrics; `eval_<name>_loss` and so on for named sets."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, feed in session.job.data.evaluation.items():
         totals: Totals = {}
         weight = 0.0

@@ -23,8 +23,8 @@ def check_inputs_survive(store: Store, settings: dict[str, Any], checkpoint: Che
             and Path(path).resolve() in doomed
         ):
             raise UserError(
-                f"`{key}` is {path}, which a new run in {store.url} would delete. Use `--resume` to continue from "
-                "it, or choose another `--output-dir`."
+                f"`{key}` is {path}, which a new run in {store.url} would delete. Use `--resume` to continue "
+                "from it, or choose another `--output-dir`."
             )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from crosstune.config.components import build_component, component_name
+from crosstune.config.schema import changed
 from crosstune.encoding.encoder import Encoder
 from crosstune.encoding.rows import view
 from crosstune.encoding.tokenizer import load_tokenizer
@@ -98,7 +99,7 @@ def prepare(trainer: "Trainer", replicas: int = 1, *, resuming: bool = False) ->
         )
 
     default_rate = 2e-4 if lora else 3e-4 if config.from_scratch else 2e-5
-    trainer.config = config = attrs.evolve(
+    trainer.config = config = changed(
         config,
         batch_size=resolve_batch_size(config, replicas),
         per_device_train_batch_size=None,
@@ -136,7 +137,7 @@ def _in_whole_steps(config: TrainerConfig, total_steps: int | None) -> TrainerCo
             if value > 1:
                 raise UserError(f"`{key}` must be a whole number, or a share below 1, not {value}.")
             steps[key] = math.ceil(value * (total_steps or 1))
-    return attrs.evolve(config, **steps) if steps else config  # type: ignore[arg-type]
+    return changed(config, **steps) if steps else config
 
 
 def takes_features(collator: Any, backend: str | None) -> bool:
@@ -185,7 +186,8 @@ def _check_head(spec: ModelSpec, config: TrainerConfig) -> None:
     if spec.head == "tokens" and (classifier or not spec.causal):
         raise UserError(
             f"The trainer {config.trainer} predicts tokens, but this {spec.config.model_type} model is "
-            f"{'a classifier' if classifier else 'an encoder'}. Use `trainer: classify`, or a causal language model."
+            f"{'a classifier' if classifier else 'an encoder'}. Use `trainer: classify`, or a causal "
+            "language model."
         )
 
 

@@ -21,10 +21,11 @@ def on_main(cluster: Cluster, action: Callable[[], T]) -> T:
             result = action()
         except UserError as error:
             failure = str(error)
-    result, failure = cluster.gather([result, failure])[0]
+    shared: T
+    shared, failure = cluster.gather([result, failure])[0]
     if failure is not None:
         raise UserError(failure)
-    return result  # type: ignore[return-value]
+    return shared
 
 
 def check_shared(cluster: Cluster, store: Store) -> None:
@@ -37,6 +38,6 @@ def check_shared(cluster: Cluster, store: Store) -> None:
     on_main(cluster, lambda: store.remove(name))
     if blind := [rank for rank, found in enumerate(seen) if not found]:
         raise UserError(
-            f"{store.url} is not the same folder on every host: process {blind[0]} can't see what process 0 wrote. "
-            "Use a shared disk, or a URL such as gs://bucket/run, as `output_dir`."
+            f"{store.url} is not the same folder on every host: process {blind[0]} can't see what process 0 "
+            "wrote. Use a shared disk, or a URL such as gs://bucket/run, as `output_dir`."
         )

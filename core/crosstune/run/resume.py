@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 import xxhash
 
+from crosstune.config.schema import changed
 from crosstune.errors import UserError
 from crosstune.feeds.options import DEFAULT_BATCH_SIZE
 from crosstune.models.adapter import WEIGHTS_STEM
@@ -46,8 +47,8 @@ def starting_point(config: TrainerConfig, store: Store) -> Iterator[Checkpoint |
             way_on = " and has no checkpoint to resume" if config.resume is True else ""
             resume = "`--resume` to continue that run, " if not config.resume and holds_a_run(store) else ""
             raise UserError(
-                f"The output_dir {store.url} is not empty{way_on}. Add {resume}`--overwrite-output-dir` to replace "
-                "crosstune's files in it, or choose another `--output-dir`."
+                f"The output_dir {store.url} is not empty{way_on}. Add {resume}`--overwrite-output-dir` to "
+                "replace crosstune's files in it, or choose another `--output-dir`."
             )
         yield found
 
@@ -69,10 +70,10 @@ def replica_batch_size(config: TrainerConfig) -> int | None:
 def with_kept_settings(config: TrainerConfig, progress: Progress) -> TrainerConfig:
     """What was resolved from the first machine's devices stays as it was."""
     if config.precision == "auto":
-        config = attrs.evolve(config, precision=progress.config["precision"])
+        config = changed(config, precision=progress.config["precision"])
     if progress.replica_batch_size and replica_batch_size(config) == progress.replica_batch_size:
         size = progress.config["batch_size"]
-        config = attrs.evolve(
+        config = changed(
             config, batch_size=size, per_device_train_batch_size=None, gradient_accumulation_steps=None
         )
     return config
@@ -108,17 +109,20 @@ def check_same_run(
     ]
     if total < progress.total_steps and not changes:
         changes.append(
-            f"`max_steps` or the epochs made it {progress.total_steps} steps and now {total}; it may only grow"
+            f"`max_steps` or the epochs made it {progress.total_steps} steps and now {total}; it may only "
+            "grow"
         )
     if changes:
         raise UserError(
-            f"{checkpoint.url} is of a different run: {'; '.join(changes)}.\nResume with that run's run.yaml, or start "
-            f"a new run from its weights with `--model {checkpoint.url}` and another `--output-dir`."
+            f"{checkpoint.url} is of a different run: {'; '.join(changes)}.\nResume with that run's "
+            f"run.yaml, or start a new run from its weights with `--model {checkpoint.url}` and another "
+            "`--output-dir`."
         )
     logger.info("Resuming from %s.", checkpoint.url)
     if total > progress.total_steps:
         logger.info(
-            "The run grows from %d to %d steps, so the remaining learning rates are re-planned for the new length.",
+            "The run grows from %d to %d steps, so the remaining learning rates are re-planned for the new "
+            "length.",
             *(progress.total_steps, total),
         )
 

@@ -94,9 +94,9 @@ def open_session(job: Job, backend: Backend, cluster: Cluster, engine: Engine | 
     stores_reference = job.trainer.needs_reference and not task.objective.live_reference
     if stores_reference and config.streaming:
         raise UserError(
-            f"The trainer {config.trainer} compares with the model as it was, whose log-probabilities are stored "
-            "before step 1. A stream can't be read ahead: remove `streaming`, or train a new adapter with "
-            "`lora_r`, whose reference is the base model."
+            f"The trainer {config.trainer} compares with the model as it was, whose log-probabilities are "
+            "stored before step 1. A stream can't be read ahead: remove `streaming`, or train a new adapter "
+            "with `lora_r`, whose reference is the base model."
         )
     with activity("Loading the model"):
         engine = engine or backend.load(task, cluster)
@@ -105,6 +105,7 @@ def open_session(job: Job, backend: Backend, cluster: Cluster, engine: Engine | 
         reading=job.reading,
         collator=collator,
         micro_batch_tokens=engine.budget.micro_batch_tokens,
+        stretch_tokens=engine.budget.stretch_tokens,
         replicas=cluster.replicas,
         share=False if job.why_no_trees or engine.why_no_trees else config.share_prefixes,
     )

@@ -5,10 +5,9 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import attrs
-
 from crosstune import plugins
 from crosstune.backends import choose_backend
+from crosstune.config.schema import changed
 from crosstune.console import show_messages
 from crosstune.engine import Backend, Cluster
 from crosstune.errors import UserError
@@ -29,7 +28,7 @@ def connect(trainer: "Trainer") -> tuple[Backend, Cluster]:
     config = trainer.arguments
     plugins.load_named(config.plugins)
     name = choose_backend(config.backend, config.model)
-    trainer.config = attrs.evolve(config, backend=name, trainer=trainer.registered_name() or config.trainer)
+    trainer.config = changed(config, backend=name, trainer=trainer.registered_name() or config.trainer)
     backend: Backend = Registry.create("backend", name)
     cluster = backend.connect(trainer.config)
     show_messages(is_main=cluster.rank == 0)
@@ -41,7 +40,7 @@ def connect(trainer: "Trainer") -> tuple[Backend, Cluster]:
 def with_precision(config: TrainerConfig, cluster: Cluster) -> TrainerConfig:
     if config.precision != "auto":
         return config
-    return attrs.evolve(config, precision="bf16" if cluster.bf16_is_fast else "fp32")
+    return changed(config, precision="bf16" if cluster.bf16_is_fast else "fp32")
 
 
 def load(trainer: "Trainer") -> Session:

@@ -86,7 +86,7 @@ class Run:
         return result.step % self.config.logging_steps == 0 or result.step == self.total_steps
 
     def stop(self, reason: str = "a hook asked for it") -> None:
-        """End the run after this step, with a checkpoint and the usual output. One process may ask for all."""
+        """End the run after this step, with a checkpoint and the usual output. Any process may ask."""
         self.stop_reason = self.stop_reason or reason
 
 

@@ -28,7 +28,7 @@ _SETTINGS += ["lr_scheduler_type", "warmup_steps", "weight_decay", "seed", "lora
 def model_card(
     base: str | None, settings: Mapping[str, Any], results: Mapping[str, Any], *, is_adapter: bool
 ) -> str:
-    """`settings` is a run's config as JSON. Local paths are cut to their last part, since cards get shared."""
+    """`settings` is a run's config as JSON. Local paths are cut to their last part, as cards get shared."""
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "tags": ["crosstune"],
@@ -63,7 +63,8 @@ def create_repository(name: str, *, private: bool) -> str:
         return HfApi().create_repo(name, private=private, exist_ok=True).repo_id
     except Exception as error:
         raise UserError(
-            f"The repository {name} can't be created: {error}\nCheck `hub_model_id`, and log in with `hf auth login`."
+            f"The repository {name} can't be created: {error}\nCheck `hub_model_id`, and log in with "
+            "`hf auth login`."
         ) from error
 
 

@@ -73,7 +73,8 @@ def _through_transformers(spec: ModelSpec, name: str) -> Iterator[tuple[str, Ten
     for backend in installed_backends():
         if merge := Registry.get("merger", "transformers", backend=backend):
             logger.info("%s, so transformers loads the model, with %s.", reason, backend)
-            return iter(merge(spec))
+            merged: Iterator[tuple[str, Tensor]] = iter(merge(spec))
+            return merged
     raise UserError(
         f'{reason}. If it is the right base, transformers must convert it: pip install ".[torch]"'
     )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import attrs
 from numpy.typing import NDArray
 
+from crosstune.config.schema import changed
 from crosstune.encoding.formats import read_example
 from crosstune.encoding.tokenizer import TokenizerOptions
 from crosstune.engine import EngineOptions
@@ -86,9 +87,7 @@ class Trainer:
             if config is not None and config.lora_r is not None:
                 raise UserError("Both `peft_config` and `lora_r` describe LoRA. Keep one.")
             changes |= lora_keys(Lora.from_peft(vars(peft_config), "`peft_config`"))
-        self.arguments: Any = (
-            self.config_class(**changes) if config is None else attrs.evolve(config, **changes)
-        )
+        self.arguments: Any = self.config_class(**changes) if config is None else changed(config, **changes)
         """The config as it was given."""
         self.config: Any = self.arguments
         """The config in force: once a run starts, with every default filled in."""
@@ -159,7 +158,7 @@ class Trainer:
         return self.config.trainer if self.config.trainer in names else next(iter(names), None)
 
     def fingerprint_parts(self) -> list[Any]:
-        """What `transform` may depend on, for the token cache: its own state, and the keys that could matter."""
+        """What `transform` may depend on, for the token cache: its own state, and the data keys."""
         groups = (
             RunOptions,
             CadenceOptions,

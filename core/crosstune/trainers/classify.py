@@ -4,11 +4,10 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.config.schema import option, options
+from crosstune.config.schema import changed, option, options
 from crosstune.encoding.rows import fold
 from crosstune.errors import RowError, UserError
 from crosstune.examples import Document, Example, Row, Tokens
@@ -50,7 +49,7 @@ class ClassifyTrainer(Trainer):
         config: ClassifyConfig = self.config
         trained = any("SequenceClassification" in name for name in model_config.architectures or ())
         own_names = tuple(model_config.id2label[i] for i in range(model_config.num_labels)) if trained else ()
-        own_problem = model_config.problem_type or (
+        own_problem: Problem = model_config.problem_type or (
             "regression" if len(own_names) == 1 else "single_label_classification"
         )
         problem, names = config.problem_type, config.label_names
@@ -71,7 +70,7 @@ class ClassifyTrainer(Trainer):
         model_config.problem_type, model_config.id2label = problem, dict(enumerate(names))
         model_config.label2id = {name: index for index, name in enumerate(names)}
         self.stratify = None if problem == "regression" else "label"
-        return attrs.evolve(config, problem_type=problem, label_names=names)
+        return changed(config, problem_type=problem, label_names=names)
 
     def transform(self, row: Row) -> Example:
         label = encode_label(self._label(row), self.config.problem_type, self.config.label_names)

@@ -102,8 +102,8 @@ def _index(label: Any, names: tuple[str, ...]) -> int:
     if name.isdecimal() and int(name) < len(names) and not any(each.isdecimal() for each in names):
         return int(name)
     raise RowError(
-        f"The label {name!r} is not among the {len(names)} that the model is trained on.{did_you_mean(name, names)} "
-        "Add training rows with it, or list it in `label_names`."
+        f"The label {name!r} is not among the {len(names)} that the model is trained "
+        f"on.{did_you_mean(name, names)} Add training rows with it, or list it in `label_names`."
     )
 
 

@@ -1,5 +1,7 @@
 """Supervised fine-tuning."""
 
+from typing import ClassVar
+
 from crosstune.config.schema import options
 from crosstune.objective import Losses, Namespace, Outputs, linear_loss
 from crosstune.run.options import TrainerConfig
@@ -14,7 +16,7 @@ class SFTConfig(TrainerConfig):
 class SFTTrainer(Trainer):
     """Maximises the likelihood of the targets: an assistant's turns, a completion, or all of a text."""
 
-    config_class = SFTConfig
+    config_class: ClassVar[type[TrainerConfig]] = SFTConfig
 
     @linear_loss
     def loss(self, outputs: Outputs, xp: Namespace) -> Losses:

@@ -47,8 +47,8 @@ class Linear(nnx.Module):
     ) -> None:
         """`axes` are the mesh axes that divide the outputs and the inputs."""
         self.name, self.transposed, self.axes = name, transposed, axes
-        order = slice(None, None, -1 if transposed else 1)
-        self.weight = declare(Label(f"{name}.weight", axes[order], layers), (outputs, inputs)[order])
+        stored, shape = (axes[::-1], (inputs, outputs)) if transposed else (axes, (outputs, inputs))
+        self.weight = declare(Label(f"{name}.weight", stored, layers), shape)
         self.bias = declare(Label(f"{name}.bias", (None,), layers), (outputs,)) if bias else None
         self.factors: Factors | None = nnx.data(None)
         self.rows: Rows | None = nnx.data(None)

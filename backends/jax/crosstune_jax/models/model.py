@@ -180,7 +180,7 @@ class Model(nnx.Module):
             counts = ids != a.padding_id
             before = jnp.cumsum(counts, axis=1) - counts
             earlier = before - jnp.take_along_axis(before, _roots(positions), axis=1)
-            positions = (earlier + 1) * counts + a.padding_id
+            positions = (earlier + 1) * counts + (a.padding_id or 0)
         if self.embed_positions is not None:
             x += self.embed_positions(positions, mode)
         return mode.dropout(through(self.embed_norm, x, mode), a.dropouts.embedding)
@@ -188,7 +188,7 @@ class Model(nnx.Module):
     def rotations(self, positions: Array, lengths: Array) -> Callable[[Array], Rotation | None]:
         """A layer's index -> its rotation."""
         ropes = [kind.rope for kind in self.architecture.kinds]
-        tables = {rope: rope.rotation(positions, lengths) for rope in dict.fromkeys(ropes) if rope}
+        tables: dict[Any, Rotation] = {r: r.rotation(positions, lengths) for r in dict.fromkeys(ropes) if r}
         if not tables:
             return lambda index: None
         cos, sin = next(iter(tables.values()))

@@ -20,11 +20,12 @@ class JaxNEFTuneTrainer(SFTTrainer):
         class NoisyModel(Model):
             def embed(self, tokens: Any, mode: Mode) -> jax.Array:
                 """[R, T] -> [R, T, width]"""
-                embedded = super().embed(tokens, mode)
+                embedded: jax.Array = super().embed(tokens, mode)
                 if not mode.training:
                     return embedded
                 bound = alpha / jnp.sqrt(jax.vmap(_sample_lengths)(tokens.position_ids) * embedded.shape[-1])
-                return embedded + jax.random.uniform(mode.key(), embedded.shape, minval=-1) * bound[..., None]
+                noise = jax.random.uniform(mode.key(), embedded.shape, minval=-1)
+                return jnp.add(embedded, noise * bound[..., None])
 
         model.__class__ = NoisyModel
 

@@ -1,0 +1,71 @@
+"""The fused kernels and compiled paths against the plain reference. Each needs a GPU: `make gpu`."""
+
+import logging
+import os
+from functools import cache
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests import reference, runs
+
+# jax would otherwise take most of the GPU's memory at once, and torch shares this process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512}
+WINDOWS = {"llama": {}, "mistral": {"sliding_window": 100}, "gemma2": {"sliding_window": 100}}
+ROWS = runs.token_rows(16, longest=400)
+RECIPE = {"max_steps": 4, "learning_rate": 1e-3}
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu(backend, caplog):
+    if backend == "jax" and not (find_spec("jax") and __import__("jax").default_backend() == "gpu"):
+        pytest.skip("needs jax with CUDA")
+    caplog.set_level(logging.INFO, "crosstune")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    @cache
+    def of(family):
+        folder = reference.save_family(tmp_path_factory.mktemp(family), family, **SIZES, **WINDOWS[family])
+        return folder, reference.train(reference.load(folder), ROWS, **RECIPE)
+
+    return of
+
+
+@pytest.mark.parametrize("family", WINDOWS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
+@pytest.mark.parametrize("share", [False, True])
+def test_the_fast_path_equals_the_reference(
+    backend, family, precision, tolerance, share, trained, tmp_path, caplog
+):
+    folder, expected = trained(family)
+    settings = {"dataset": ROWS, "shuffle": False, "precision": precision, "share_prefixes": share}
+    runs.assert_same_steps(runs.train(folder, tmp_path, backend, **RECIPE, **settings), expected, tolerance)
+    assert "attention runs by segments" not in caplog.text and "Using blockwise" not in caplog.text
+
+
+def test_lora_with_checkpointing_resumes(backend, trained, tmp_path):
+    folder, _ = trained("llama")
+    settings = {"dataset": ROWS, "lora_r": 8, "gradient_checkpointing": True, **RECIPE}
+    runs.train(folder, tmp_path / "parts", backend, callbacks=[runs.StopAt(2)], **settings)
+    resumed = runs.train(folder, tmp_path / "parts", backend, resume=True, **settings)
+    runs.assert_same_steps(resumed, runs.train(folder, tmp_path / "whole", backend, **settings))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("sharding", ["none", "fsdp"])
+def test_two_gpus_give_the_losses_of_one(backend, sharding, trained, cli, tmp_path):
+    folder, expected = trained("llama")
+    rows = runs.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    flags = (
+        f"--devices 2 --sharding {sharding} --no-shuffle --precision fp32 --max-steps 4 --learning-rate 1e-3"
+    )
+    place = ["--model", folder, "--dataset", rows, "--output-dir", tmp_path / "out", "--backend", backend]
+    assert cli("train", *place, *flags.split())[0] == 0
+    runs.assert_same_steps(runs.steps(tmp_path / "out"), expected)

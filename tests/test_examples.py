@@ -1,0 +1,40 @@
+"""Every example trains, on a tiny model and on this machine's devices."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from crosstune.config.files import read_config
+from tests import runs
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml"))
+
+
+@pytest.fixture(autouse=True)
+def from_the_root(monkeypatch):
+    monkeypatch.chdir(ROOT)
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != "from_scratch"])
+def test_an_example_learns(name, cli, tiny, tmp_path, monkeypatch):
+    config = f"examples/{name}.yaml"
+    command = ["train", config, "--model", str(tiny), "--output-dir", str(tmp_path), "--max-steps", "3"]
+    command += ["--batch-size", "32", "--max-length", "1024", "--learning-rate", "1e-3"]
+    if "devices" in read_config(config):
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        subprocess.run([sys.executable, "-m", "crosstune", *command, "--devices", "2"], check=True)
+    else:
+        status, _, err = cli(*command)
+        assert status == 0, err
+    first, _, last = runs.steps(tmp_path)
+    assert last["loss"] < first["loss"]
+
+
+def test_from_a_config_to_generated_verse(cli, tmp_path):
+    assert cli("train", "examples/from_scratch.yaml", "--output-dir", tmp_path)[0] == 0
+    status, out, _ = cli("generate", "--model", tmp_path, "--prompt", "the pale moon")
+    assert status == 0 and out.split()[0] in ("rises", "fades", "shines")
+    assert ", and the " in out and out.strip().endswith(".")
