@@ -5,13 +5,17 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 REQUIREMENTS := pyproject.toml constraints.txt $(PLUGINS:%=%/pyproject.toml)
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
+# With tiny models, most of a test's time would go to optimising machine code.
+QUICK := OMP_NUM_THREADS=1 JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
+	XLA_FLAGS="--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+
 .PHONY: demo test lint test-tpu gpu
 
 demo: .venv/installed-$(BACKEND)
 	$(BIN)/python examples/demo.py --backend $(BACKEND)
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(QUICK) $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

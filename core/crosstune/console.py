@@ -62,12 +62,13 @@ def show_messages(*, is_main: bool | None = None) -> None:
     """
     if not _logger.handlers:
         _logger.addHandler(_Stderr())
-        _logger.setLevel(_logger.level or logging.INFO)
         if is_main is None:
             is_main = all(os.environ.get(name, "0") == "0" for name in _RANK_VARIABLES)
     for handler in _logger.handlers:
-        if isinstance(handler, _Stderr) and is_main is not None:
-            handler.setLevel(logging.NOTSET if is_main else logging.ERROR)
+        if isinstance(handler, _Stderr):
+            _logger.setLevel(_logger.level or logging.INFO)
+            if is_main is not None:
+                handler.setLevel(logging.NOTSET if is_main else logging.ERROR)
 
 
 def shows_notices() -> bool:

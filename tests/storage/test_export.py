@@ -15,12 +15,11 @@ from crosstune.models.weights import Weights, write_weights
 from tests import reference, runs
 
 IDS = list(range(5, 25))
-WITHOUT_FRAMEWORKS = """
-import sys
-sys.modules.update(torch=None, jax=None, peft=None, flax=None)
-from crosstune.cli.main import main
-main(sys.argv[1:])
-"""
+
+
+def run_without(modules, *command):
+    code = f"import sys; sys.modules.update(dict.fromkeys({modules})); import crosstune.__main__"
+    subprocess.run([sys.executable, "-c", code, *command], check=True)
 
 
 def test_an_adapter_checkpoint_is_merged_with_neither_framework(tiny, tmp_path):
@@ -33,7 +32,7 @@ def test_an_adapter_checkpoint_is_merged_with_neither_framework(tiny, tmp_path):
         "--dtype",
         "bfloat16",
     ]
-    subprocess.run([sys.executable, "-c", WITHOUT_FRAMEWORKS, *command], check=True)
+    run_without(["torch", "peft", "jax", "flax"], *command)
     assert Weights.in_folder(tmp_path / "merged").dtypes == {"BF16"}
     adapted = peft.PeftModel.from_pretrained(reference.load(tiny), tmp_path / "out/checkpoint-2")
     runs.assert_close(
@@ -44,6 +43,14 @@ def test_an_adapter_checkpoint_is_merged_with_neither_framework(tiny, tmp_path):
         "tokenizer.json",
         "generation_config.json",
     }
+
+
+def test_jax_trains_and_saves_with_no_torch(tiny, tmp_path):
+    rows = runs.write_jsonl(tmp_path / "rows.jsonl", crosstune.testing.tiny_rows(2))
+    flags = ["--model", tiny, "--dataset", rows, "--output-dir", tmp_path / "out", "--max-steps", "1"]
+    run_without(["torch", "peft"], "train", *flags)
+    assert "backend: jax" in (tmp_path / "out/run.yaml").read_text()
+    assert type(reference.load(tmp_path / "out")).__name__ == "LlamaForCausalLM"
 
 
 def test_a_full_checkpoint_exports_its_weights_and_a_card(tiny, tmp_path, cli):

@@ -73,7 +73,7 @@ class Step:
             local = jax.shard_map(
                 local, in_specs=specs, out_specs=P(DATA), axis_names=manual, check_vma=False
             )
-        seeds = jax.random.split(jax.random.wrap_key_data(seed, impl=_generator(self.platform)), copies)
+        seeds = jax.random.split(jax.random.wrap_key_data(seed, impl=_generator(self.mesh)), copies)
         gradients, totals = local(gradients, batch, seeds, state, scale)
         return gradients, jax.tree.map(lambda array: array.sum(0), totals)
 
@@ -114,7 +114,11 @@ class Step:
                 cotangents, own, {name: gradients[name] for name in own}
             )
             gradients, totals = gradients | summed, loss(produced)[1]
+        if self.model.origin.adapter is not None:
+            return jax.tree.map(jnp.add, gradients, pull(d_result)[0]), totals
         # Through references each layer adds its gradient in place, and no second copy of them all is made.
+        # This is right only while every stack goes into `scan` as it is: jax 0.10 confuses the order of the
+        # gradients if some were computed from others, as an adapter's copies are.
         references = jax.tree.map(jax.new_ref, gradients)
         pull.with_refs(references)(d_result)  # type: ignore[attr-defined]
         return jax.tree.map(jax.freeze, references), totals
@@ -175,10 +179,10 @@ class Step:
         return {name: total.sum(0) for name, total in jax.vmap(one)(batch, produced).items()}
 
 
-def _generator(platform: str) -> str:
-    """On a CPU, Philox draws dropout masks four times as fast as jax's default. Older versions lack it."""
-    with contextlib.suppress(ValueError):
-        if platform == "cpu":
+def _generator(mesh: Mesh) -> str:
+    """On a CPU, Philox draws dropout masks four times as fast as jax's default, but it can't be sharded."""
+    with contextlib.suppress(ValueError):  # Older versions lack it.
+        if mesh.size == 1 and mesh.devices.flat[0].platform == "cpu":
             jax.random.key_dtype("philox4x32")
             return "philox4x32"
     return "threefry2x32"

@@ -178,7 +178,7 @@ class Body:
 
 def base_of(model: Any) -> Any:
     """The model without its head."""
-    return model.get_decoder() if model.base_model is model else model.base_model
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
 
 
 def sequence_starts(batch: Batch) -> list[int]:

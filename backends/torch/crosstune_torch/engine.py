@@ -216,10 +216,12 @@ class TorchEngine:
         model = self._network.body.model
         if model.supports_gradient_checkpointing and checkpoints != self._checkpoints:
             self._checkpoints = checkpoints
+            # Older versions of transformers have only the second name.
+            name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
             if checkpoints:
-                model.gradient_checkpointing_enable({"use_reentrant": False})
+                getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
             else:
-                model.gradient_checkpointing_disable()
+                getattr(model, f"{name}_checkpointing_disable")()
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([self._device] if self._device.type == "cuda" else []))
             torch.manual_seed(seed * self._cluster.processes + self._cluster.rank)

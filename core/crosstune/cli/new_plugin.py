@@ -7,13 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from string import Template
 
+from crosstune.cli.help import help_text
 from crosstune.errors import UserError
 from crosstune.registry import all_entries
 
-USAGE = """\
-Usage: crosstune new-plugin NAME
-
-Writes a package in ./NAME that registers the trainer NAME, with tests and a config to train with."""
+ABOUT = "Writes a package in ./NAME that registers the trainer NAME, with tests and a config to train with."
 
 FILES = {
     "pyproject.toml": "pyproject.toml",
@@ -29,7 +27,7 @@ FILES = {
 
 def new_plugin(arguments: Sequence[str]) -> None:
     if "--help" in arguments:
-        print(USAGE)
+        print(help_text("new-plugin NAME", ABOUT))
         return
     if len(arguments) != 1:
         raise UserError("Give the plugin one name, as in `crosstune new-plugin my_trainer`.")

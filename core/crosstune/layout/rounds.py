@@ -36,7 +36,9 @@ class LayoutOptions(Options):
         default="auto", help="Compute once a prefix that several sequences of a step share.", alters_run=False
     )
     collator: object = option(
-        default=None, help="A registered collator, by name or as {name, options}. Default: the backend's."
+        default=None,
+        help="A registered collator, by name or as {name, options}. Default: the backend's.",
+        alters_run=False,  # One that sets targets changes the data's fingerprint.
     )
 
 

@@ -1,6 +1,7 @@
 """Reads and adjusts a model's transformers config."""
 
 import copy
+import importlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -127,3 +128,8 @@ def position_offset(config: Any) -> int:
         "data2vec-text",
     )
     return config.pad_token_id + 1 if counts_past_pad else 0
+
+
+def auto_tables() -> Any:
+    """transformers' tables of which family has which head. With no torch, `from ... import` gives a dummy."""
+    return importlib.import_module("transformers.models.auto.modeling_auto")

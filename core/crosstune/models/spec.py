@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from crosstune.errors import UserError
 from crosstune.models import fresh
 from crosstune.models.adapter import Lora
+from crosstune.models.configs import auto_tables
 from crosstune.models.hub import download
 from crosstune.models.weights import Weights
 
@@ -40,7 +41,7 @@ class ModelSpec:
     @property
     def causal(self) -> bool:
         """False for an encoder, whose tokens see the whole of their sample."""
-        from transformers.models.auto import modeling_auto as auto
+        auto = auto_tables()
 
         config = self.config.get_text_config()
         if getattr(config, "use_bidirectional_attention", None) is True or not getattr(

@@ -13,6 +13,7 @@ import numpy as np
 from crosstune.engine import Tensor
 from crosstune.models.adapter import CONFIG_FILE, PREFIX, WEIGHTS_STEM, Adapter
 from crosstune.models.base import BASE_CONFIG
+from crosstune.models.configs import auto_tables
 from crosstune.models.hub import download
 from crosstune.models.spec import Head
 from crosstune.models.weights import DTYPES, write_weights
@@ -63,8 +64,7 @@ def _with_tied_copy(weights: Iterable[tuple[str, Tensor]], of: Adapter) -> Itera
 
 
 def _name_architecture(config: Any, head: Head) -> None:
-    from transformers.models.auto import modeling_auto as auto
-
+    auto = auto_tables()
     names = {
         "tokens": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         "classes": auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
