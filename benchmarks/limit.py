@@ -13,12 +13,10 @@ def flops(config: Any, tokens: int, targets: int, passes: int) -> int:
     """
     width, heads = config.hidden_size, config.num_attention_heads
     attention = 2 * width * (width + width // heads * getattr(config, "num_key_value_heads", heads))
-    mlp = (3 if config.model_type == "llama" else 2) * width * config.intermediate_size
-    return (
-        2
-        * passes
-        * (tokens * config.num_hidden_layers * (attention + mlp) + targets * width * config.vocab_size)
-    )
+    decoder = config.model_type == "llama"  # The other model here is a BERT classifier.
+    mlp = (3 if decoder else 2) * width * config.intermediate_size
+    head = width * config.vocab_size if decoder else 0
+    return 2 * passes * (tokens * config.num_hidden_layers * (attention + mlp) + targets * head)
 
 
 def matrix_rate(precision: str) -> float:
@@ -33,7 +31,7 @@ if __name__ == "__main__":
     dtype = torch.bfloat16 if sys.argv[1] == "bf16" else torch.float32
     left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
     times = []
-    for _ in range(10):
+    for _ in range(30):
         start = time.perf_counter()
         for _ in range(repeats):
             torch.mm(left, right, out=out)

@@ -260,9 +260,11 @@ def test_preference_data_is_never_imitated_in_silence(cli, tiny, tmp_path):
     pair = {"prompt": "a", "chosen": "b", "rejected": "c"}
     write_rows(tmp_path / "pairs.jsonl", [pair])
     write_rows(tmp_path / "both.jsonl", [tiny_rows(1)[0] | {"chosen": "b", "rejected": "c"}])
-    status, _, err = cli("inspect", "--model_name_or_path", tiny, "--dataset_name", tmp_path / "pairs.jsonl")
-    assert status == 2 and "trainer: dpo" in err
-    _, out, _ = cli("inspect", "--model_name_or_path", tiny, "--dataset_name", tmp_path / "both.jsonl")
+    inspect = ["inspect", "--model_name_or_path", tiny, "--dataset_name"]
+    for name in ("pairs.jsonl", "both.jsonl"):
+        status, _, err = cli(*inspect, tmp_path / name)
+        assert status == 2 and "trainer: dpo" in err
+    _, out, _ = cli(*inspect, tmp_path / "both.jsonl", "--columns", "{messages: messages}")
     assert "'chosen' and 'rejected' are ignored" in out
 
 

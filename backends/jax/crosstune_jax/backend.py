@@ -24,7 +24,7 @@ from crosstune_jax.topology import compiled_bytes, described_devices
 
 CPU_ACTIVATIONS = 3 * 2**30
 """By the core's estimate, which is twice what the layers keep here."""
-CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024
+CPU_CHUNK, ACCELERATOR_CHUNK = 384, 1024
 """Targets whose logits exist at once."""
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -66,6 +66,7 @@ class TorchEngine:
 
     @out_of_memory()
     def accumulate(self, batches: Sequence[Batch], *, scale: float, seed: int, last: bool) -> int:
+        _ = self._updater  # Its state takes its place in memory before any activations do.
         inputs, body = self._inputs(batches), self._network.body
         fixed = self._fixed_outputs(inputs)
         scale *= self._cluster.processes  # DDP and FSDP average over ranks, and we want the sum.
@@ -81,9 +82,11 @@ class TorchEngine:
             return totals["loss"] * scale
 
         checkpoints = self.budget.checkpoints(max(batch.sizes[0] for batch in batches))
+        alone = self._cluster.processes == 1
         with (
             self._training(seed, checkpoints),
             body.running(inputs),
+            body.sparse_lookup() if self._device.type == "cpu" and alone else nullcontext(),
             self._network.placement.accumulating(last=last) as run,
         ):
             run(work).backward()

@@ -112,7 +112,7 @@ def _sweep(
         []
         if coefficients is None
         else [
-            torch.zeros_like(x, dtype=torch.float32) if x is not None and wanted else None
+            torch.empty_like(x, dtype=torch.float32) if x is not None and wanted else None
             for x, wanted in zip((states, weight, bias), needed, strict=False)
         ]
     )
@@ -133,13 +133,19 @@ def _sweep(
             of_states, of_weight, of_bias = gradients
             if of_states is not None:
                 of_states[part] = (slopes @ weight) * row_scale
-            if of_weight is not None and dtype == torch.float32:
-                of_weight.addmm_(slopes.T, inputs * row_scale)
-            elif of_weight is not None:
-                of_weight += slopes.T @ (inputs * row_scale).to(dtype)
+            if of_weight is not None:
+                _add_product(of_weight, slopes.T, (inputs * row_scale).to(dtype), first=start == 0)
             if of_bias is not None:
-                of_bias += slopes.T @ row_scale[:, 0].to(dtype)
+                _add_product(of_bias[:, None], slopes.T, row_scale.to(dtype), first=start == 0)
     return logprobs, gradients
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
+    """The first product overwrites `total`, which therefore needs no clearing."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    else:
+        (total.copy_ if first else total.add_)(left @ right)
 
 
 def _softmax(raw: Tensor, target_ids: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:

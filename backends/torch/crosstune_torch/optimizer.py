@@ -18,7 +18,12 @@ from crosstune_torch.tensors import placed_like
 def adamw(groups: list[dict[str, Any]], options: EngineOptions) -> torch.optim.Optimizer:
     """An `optimizer` entry gets parameter groups with their `weight_decay`. The rate is set at each step."""
     betas = (options.adam_beta1, options.adam_beta2)
-    return torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=options.adam_epsilon, fused=True)
+    optimizer = torch.optim.AdamW(groups, lr=0.0, betas=betas, eps=options.adam_epsilon, fused=True)
+    # Left to itself, torch makes the moments after the first step, and a run too large fails in its second.
+    for parameter in (parameter for group in groups for parameter in group["params"]):
+        moments = {slot: torch.zeros_like(parameter) for slot in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = moments | {"step": torch.zeros((), device=parameter.device)}
+    return optimizer
 
 
 class Updater:
