@@ -137,7 +137,7 @@ def test_japanese_with_bom_and_crlf_in_an_ascii_locale(tiny, tmp_path):
         [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | ascii_locale, capture_output=True
     )
     out, err = done.stdout.decode("ascii"), done.stderr.decode("ascii")
-    assert done.returncode == 0 and "Done: 1 steps" in err, err
+    assert done.returncode == 0 and "Done: 1 step." in err, err
     expected = tiny_tokenizer().encode("話者user\n山は?<|im_end|>話者assistant\n富士<|im_end|>")
     assert json.loads(out.splitlines()[0])["input_ids"] == expected
     assert "columns not used: '\\u5099\\u8003'" in err

@@ -88,19 +88,20 @@ def compiled_bytes(step: Step, options: EngineOptions, tokens: int) -> int:
     """The most that a device holds in a step: one program's figure, and what waits for the other."""
     accumulate, update, optimizer = lower(step, options, tokens)
     state = step.state()
-    return max(
-        _peak(accumulate) + _held(optimizer.state_shapes), _peak(update) + _held((state.fixed, state.others))
-    )
+    moments, frozen = _held(optimizer.state_shapes), _held((state.fixed, state.others))
+    both = _held((state.trained, optimizer.gradient_shapes))
+    return max(_peak(accumulate, both + frozen) + moments, _peak(update, both + moments) + frozen)
 
 
-def _peak(lowered: Any) -> int:
+def _peak(lowered: Any, argument_bytes: int) -> int:
     try:
         memory = lowered.compile().memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         # The compiler refuses a program that doesn't fit, and says what it would have taken.
-        if (used := re.search(r"Used ([\d.]+)([MGT]) of [\d.]+[MGT] hbm", str(error))) is None:
-            raise
-        return int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
+        for pattern, unsaid in ((r"Used {} of \S+ hbm", 0), (r"HLO temporaries \({}\)", argument_bytes)):
+            if used := re.search(pattern.format(r"([\d.]+)([MGT])"), str(error)):
+                return unsaid + int(float(used[1]) * 1024 ** (2 + "MGT".index(used[2])))
+        raise
     return int(memory.peak_memory_in_bytes)
 
 

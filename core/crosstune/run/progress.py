@@ -149,9 +149,8 @@ def _process_memory() -> int | None:
 
 def closing_summary(run: Run, url: str, *, classifier: bool) -> str:
     """How the run ended, and the commands that a user is likely to want next."""
-    ending = (
-        f"Stopped at step {run.step}: {run.stop_reason}." if run.stop_reason else f"Done: {run.step} steps."
-    )
+    done = f"Done: {run.step} step{'s' * (run.step != 1)}."
+    ending = f"Stopped at step {run.step}: {run.stop_reason}." if run.stop_reason else done
     scores = {} if run.loss is None else {"loss": run.loss}
     latest = ", ".join(f"{name} {value:.4f}" for name, value in {**scores, **run.evaluation}.items())
     folder = shlex.quote(url)

@@ -166,12 +166,12 @@ def _announce(job: Job, devices: str) -> None:
     if feed.token_count and feed.steps_per_epoch:
         size += f", about {feed.token_count // feed.steps_per_epoch:,} tokens"
     logger.info(
-        "%s on %s (%s, %s): %s steps of %s.",
+        "%s on %s (%s, %s): %s of %s.",
         config.trainer,
         config.backend,
         devices,
         config.precision,
-        job.total_steps,
+        f"{job.total_steps} step{'s' * (job.total_steps != 1)}",
         size,
     )
     if config.eval_steps and not job.data.evaluation and not config.sample_prompts:

@@ -127,7 +127,7 @@ TRL: dict[str, Rule] = {
     "model_revision": Refused("Download that revision, and give its folder as `model`.", ("main",)),
     "router_aux_loss_coef": Refused("Set it in `model_overrides`.", (None,)),
     "dataset_kwargs": Refused("Tokenised rows are detected; see `add_special_tokens` and `append_eos`."),
-    "load_in_8bit": Refused("`load_in_4bit` is."),
+    "load_in_8bit": Refused("Use `load_in_4bit`."),
     "bnb_4bit_quant_type": Refused("`load_in_4bit` uses nf4.", ("nf4",)),
     "use_bnb_nested_quant": Ignored("`load_in_4bit` has one format"),
     "accelerate_config": Refused(_FSDP, ("single_gpu",)),
