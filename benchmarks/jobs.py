@@ -107,6 +107,7 @@ _CAUSAL = [
     {"micro_batch": 2},
     {"micro_batch": 8},
     {"micro_batch": 4, "padding_free": True, "max_length": None},
+    {"micro_batch": 1, "packing": True, "max_length": 512},
     {"micro_batch": 1, "gradient_checkpointing": True},
     {"micro_batch": 1, "torch_compile": True},
 ]

@@ -31,7 +31,7 @@ def soak(folder, kills, seed, backend):
     # Forking from a server that has done the imports makes each start take a moment and not ten seconds.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["tests.soak", f"crosstune_{backend}.backend", "transformers.models.llama"]
+        ["tests.runs", f"crosstune_{backend}.backend", "transformers.models.llama"]
     )
     model = tiny_model(folder / "model", attention_dropout=0.1)
     data = runs.write_jsonl(folder / "rows.jsonl", tiny_rows(20))

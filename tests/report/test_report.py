@@ -140,3 +140,11 @@ def test_ticks_enclose_the_values_and_have_distinct_labels(bounds):
     ticks = charts.ticks(*bounds)
     assert 2 <= len(ticks) <= 8 and len(set(map(charts.number, ticks))) == len(ticks)
     assert np.clip(bounds, ticks[0], ticks[-1]) == pytest.approx(bounds)
+
+
+def test_a_tick_shows_no_rounding_error():
+    assert [charts.number(value) for value in (3 * 2e-4, 1.23456e-5, 0.1 + 0.2)] == [
+        "6e-4",
+        "1.235e-5",
+        "0.3",
+    ]

@@ -159,3 +159,10 @@ def test_labels_are_detected(cells, problem, names, first):
     labels = [read_label(cell) for cell in cells]
     assert (detect_problem(labels), detect_names(labels, problem)) == (problem, names)
     assert encode_label(labels[0], problem, names).tolist() == first
+
+
+@pytest.mark.parametrize("twin", ["Café", "café.", "cafe\u0301", "ｃafé"])
+def test_labels_that_look_alike_get_a_warning(twin, caplog):
+    assert len(detect_names(["café", "tea"], "single_label_classification")) == 2 and not caplog.text
+    assert len(detect_names(["café", twin, "tea"], "single_label_classification")) == 3
+    assert ascii(twin) in caplog.text and "tea" not in caplog.text

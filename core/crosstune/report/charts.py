@@ -80,7 +80,7 @@ def number(value: float) -> str:
     if 1000 <= abs(value) < 1e9:
         return f"{value:,.0f}"
     if 0 < abs(value) < 1e-3:
-        return np.format_float_scientific(value, precision=3, trim="-", exp_digits=1)
+        return np.format_float_scientific(float(f"{value:.3e}"), trim="-", exp_digits=1)
     return f"{value:.5g}"
 
 

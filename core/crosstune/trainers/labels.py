@@ -1,8 +1,10 @@
 """Works out from a column of labels what kind of problem it is, and turns each label into numbers."""
 
 import json
+import logging
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Literal
@@ -14,6 +16,8 @@ from crosstune.errors import RowError, UserError, did_you_mean
 
 Problem = Literal["single_label_classification", "multi_label_classification", "regression"]
 Label = str | int | float | list[Any]
+
+logger = logging.getLogger(__name__)
 
 
 def read_label(cell: Any) -> Label:
@@ -61,6 +65,7 @@ def detect_names(labels: Sequence[Label], problem: Problem) -> tuple[str, ...]:
     if problem == "multi_label_classification" and _are_indicators(lists):
         return tuple(f"LABEL_{index}" for index in range(len(lists[0])))
     names = {_name(label) for each in lists for label in each}
+    _warn_of_twins(names)
     numeric = all(_number(name) is not None for name in names)
     return tuple(sorted(names, key=lambda name: (float(name) if numeric else 0, name)))
 
@@ -87,6 +92,19 @@ def encode_label(label: Label, problem: Problem, names: tuple[str, ...]) -> NDAr
     hot = np.zeros(len(names), np.float32)
     hot[[_index(item, names) for item in each]] = 1
     return hot
+
+
+def _warn_of_twins(names: Iterable[str]) -> None:
+    """Labels typed by hand drift: Billing, billing, billing."""
+    spellings: dict[str, list[str]] = {}
+    for name in sorted(names):
+        spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), []).append(name)
+    if twins := [" and ".join(map(ascii, each)) for each in spellings.values() if len(each) > 1]:
+        logger.warning(
+            "These labels look alike, and are trained as different classes: %s. Mend the rows, or list the "
+            "classes in `label_names`.",
+            "; ".join(twins[:5]),
+        )
 
 
 def _are_indicators(lists: Iterable[list[Any]]) -> bool:
