@@ -2,7 +2,7 @@
 
     python -m tests.soak --kills 100
 
-Each process saves at every step, which is most of what a tiny model's run does, so most kills land in a save.
+Each process saves at every step, so that many kills land in a save.
 Needs Linux or macOS.
 """
 

@@ -101,8 +101,7 @@ def _warn_of_twins(names: Iterable[str]) -> None:
         spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), []).append(name)
     if twins := [" and ".join(map(ascii, each)) for each in spellings.values() if len(each) > 1]:
         logger.warning(
-            "These labels look alike, and are trained as different classes: %s. Mend the rows, or list the "
-            "classes in `label_names`.",
+            "These labels look alike, but are different classes: %s. If they are one, mend the rows.",
             "; ".join(twins[:5]),
         )
 
