@@ -13,7 +13,7 @@ from torch import Tensor
 
 from crosstune.backend import Batch, Cluster, Task, Totals
 from crosstune.backend import Tensor as Array
-from crosstune_torch.allocator import keep_freed_memory
+from crosstune_torch.allocator import tune_malloc
 from crosstune_torch.body import Inputs, sequence_starts
 from crosstune_torch.cluster import local_device
 from crosstune_torch.generate import decode
@@ -54,7 +54,7 @@ class TorchEngine:
             n: load_network(spec, task.options, cluster, trained=False) for n, spec in task.frozen.items()
         }
         if self._device.type == "cpu":
-            keep_freed_memory()
+            tune_malloc(frugal=False)
         self._networks = [self._network, *self._frozen.values()]
         self._naming = Naming(None if self._network.adapted else self._network.body.model)
         self._tensors = self._network.tensors()
@@ -82,11 +82,12 @@ class TorchEngine:
             return totals["loss"] * scale
 
         checkpoints = self.budget.checkpoints(max(batch.sizes[0] for batch in batches))
-        alone = self._cluster.processes == 1
+        if on_cpu := self._device.type == "cpu":
+            tune_malloc(frugal=checkpoints)
         with (
             self._training(seed, checkpoints),
             body.running(inputs),
-            body.sparse_lookup() if self._device.type == "cpu" and alone else nullcontext(),
+            body.sparse_lookup() if on_cpu and self._cluster.processes == 1 else nullcontext(),
             self._network.placement.accumulating(last=last) as run,
         ):
             run(work).backward()
