@@ -58,11 +58,11 @@ def connect(options: EngineOptions) -> Cluster:
                 f"start this program with `torchrun --nproc-per-node {options.devices}`."
             )
         return describe(1)
-    group = _host_group()
+    _host_group()
 
     def gather(value: Any) -> list[Any]:
         values: list[Any] = [None] * processes
-        dist.all_gather_object(values, value, group=group)
+        dist.all_gather_object(values, value, group=_host_group())
         return values
 
     return attrs.evolve(describe(processes), rank=dist.get_rank(), gather=gather)
@@ -102,7 +102,18 @@ def _host_group() -> Any:
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not dist.is_initialized():
+    if started_here := not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)
+    atexit.register(_leave, started_here)
     return dist.new_group(backend="gloo")
+
+
+def _leave(started_here: bool) -> None:
+    """Free the host group, which joins its threads.
+
+    One that still holds the last message's tensors needs the GIL to drop them, and aborts the process if
+    Python has begun to shut down.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group(None if started_here else _host_group())
+    _host_group.cache_clear()
