@@ -1,90 +1,91 @@
-"""Runs a job's contestants in turn, each in its own process, and prints their figures side by side."""
+"""Runs a job's contestants, and prints their figures side by side."""
 
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
+from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
-from jobs import Job, Rows, Settings
+from jobs import Job, Result, Rows, Settings
 from limit import flops, matrix_rate
+from turns import run_in_turns
 
-Result = dict[str, Any]
+Entry = tuple[str, Settings]
+"""A contestant and its settings."""
 
 
 def measure(
-    job: Job, contestant: str, settings: Settings, rows: Rows, test_rows: Rows | None = None
-) -> Result:
-    order = {"job": asdict(job), "contestant": contestant, "settings": settings}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "order.json").write_text(json.dumps(order | {"rows": rows, "test_rows": test_rows}))
-        command = [sys.executable, str(Path(__file__).resolve().with_name("contestants.py"))]
-        with Path(folder, "log").open("wb") as log:
-            started = time.time()
-            _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=log, stderr=log).pid, 0)
-        if status:
-            raise RuntimeError(f"{contestant} failed:\n{Path(folder, 'log').read_text('utf-8')[-2000:]}")
-        result = json.loads(Path(folder, "result.json").read_text())
-    return result | {
-        "speed": result["tokens"] / result["seconds"],
-        "rss": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
-        "first_step": result["first_step_at"] - started,
-    }
+    job: Job, entries: Sequence[Entry], rows: Rows, test_rows: Rows | None, together: bool
+) -> list[Result]:
+    """Unless `together`, each has the device's memory to itself."""
+    shared = {"job": asdict(job), "rows": rows, "test_rows": test_rows}
+    orders = [shared | {"contestant": who, "settings": settings} for who, settings in entries]
+    return run_in_turns(orders) if together else [run_in_turns([order])[0] for order in orders]
 
 
-def search(job: Job, candidates: list[Settings], rows: Rows) -> Settings:
-    """The peer's fastest settings. One that fails, as by running out of memory, is passed over."""
-    speeds = []
-    for settings in candidates:
+def search(job: Job, peer: str, candidates: list[Settings], rows: Rows, *, together: bool = True) -> Settings:
+    """The fastest of a peer's settings. Each takes turns with the first, and is rated against it.
+
+    One that fails, as by running out of memory, is passed over.
+    """
+    (first, *others), ratios = candidates, []
+    for settings in others:
         try:
-            result = measure(job, job.peer, settings, rows)
-            speeds.append((result["speed"], settings))
-            outcome = f"{result['speed']:.0f} tokens/s, {result['rss']:.1f} GB"
+            base, result = measure(job, [(peer, first), (peer, settings)], rows, None, together)
+            ratios.append((ratio := result["speed"] / base["speed"], settings))
+            outcome = (
+                f"{ratio:.2f}x ({result['speed']:.0f} against {base['speed']:.0f}), {result['rss']:.1f} GB"
+            )
         except RuntimeError as error:
             outcome = f"failed: {str(error).strip().splitlines()[-1]}"
-        print(f"{job.peer} {settings}: {outcome}", flush=True)
-    if not speeds:
-        sys.exit(f"{job.peer} ran with none of its settings.")
-    return max(speeds, key=lambda pair: pair[0])[1]
+        print(f"{peer} {settings} against {first}: {outcome}", flush=True)
+    if others and not ratios:
+        sys.exit(f"{peer} ran with none of its settings.")
+    return max([(1.0, first), *ratios], key=lambda pair: pair[0])[1]
 
 
 def compare(
-    job: Job, contestants: dict[str, Settings], rows: Rows, test_rows: Rows | None, repeats: int
+    job: Job,
+    contestants: dict[str, Settings],
+    rows: Rows,
+    test_rows: Rows | None,
+    repeats: int,
+    *,
+    together: bool = True,
 ) -> None:
-    """Ratios are to the first contestant."""
+    """A ratio is to the first contestant in the same repeat."""
     from transformers import AutoConfig
 
-    runs: dict[str, list[Result]] = {who: [] for who in contestants}
+    runs: list[dict[str, Result]] = []
     rates = []
     for _ in range(repeats):
         rates.append(matrix_rate(job.precision))
-        for who, settings in contestants.items():
-            runs[who].append(measure(job, who, settings, rows, test_rows))
+        results = measure(job, list(contestants.items()), rows, test_rows, together)
+        runs.append(dict(zip(contestants, results, strict=True)))
+    first = next(iter(contestants))
 
     def median(who: str, key: str) -> float:
-        return statistics.median(run[key] for run in runs[who])
+        return statistics.median(run[who][key] for run in runs)
+
+    def ratios(who: str, key: str) -> list[float]:
+        return [run[who][key] / run[first][key] for run in runs]
 
     floor = 0.0
-    if counts := [
-        (run["computed"], run["targets"]) for each in runs.values() for run in each if run["computed"]
-    ]:
+    if counts := [(each["computed"], each["targets"]) for each in runs[0].values() if each["computed"]]:
         passes = (2 if job.lora_r else 3) + (job.trainer == "dpo")
         floor = flops(AutoConfig.from_pretrained(job.model), *min(counts), passes) / max(rates)
-    first = next(iter(runs))
     print(f"{job.steps} steps of {job.batch_size}, the median of {repeats}; {first} has {contestants[first]}")
     print(f"matrix rate {max(rates) / 1e9:,.0f} GFLOP/s in {job.precision}")
-    print(f"{'':14}  tokens  tokens/s  ratio  of limit  peak RSS  ratio  first step  each run")
-    for who in runs:
-        speed, rss = median(who, "speed"), median(who, "rss")
+    print(f"{'':14}  tokens  tokens/s  ratio  of limit  peak RSS  ratio  first step  each ratio (tokens/s)")
+    for who in contestants:
+        speeds = ratios(who, "speed")
         print(
-            f"{who:14}{median(who, 'tokens'):8.0f}{speed:10.0f}{speed / median(first, 'speed'):6.2f}x"
-            f"{floor / median(who, 'seconds'):10.0%}{rss:7.2f} GB{rss / median(first, 'rss'):6.2f}x"
-            f"{median(who, 'first_step'):10.1f} s  " + ", ".join(f"{run['speed']:.0f}" for run in runs[who]),
+            f"{who:14}{median(who, 'tokens'):8.0f}{median(who, 'speed'):10.0f}"
+            f"{statistics.median(speeds):6.2f}x"
+            f"{floor / median(who, 'seconds'):10.0%}{median(who, 'rss'):7.2f} GB"
+            f"{statistics.median(ratios(who, 'rss')):6.2f}x{median(who, 'first_step'):10.1f} s ",
+            ", ".join(
+                f"{ratio:.2f} ({run[who]['speed']:.0f})" for ratio, run in zip(speeds, runs, strict=True)
+            ),
             f" accuracy {median(who, 'accuracy'):.2%}" if test_rows else "",
             flush=True,
         )

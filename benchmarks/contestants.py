@@ -1,71 +1,21 @@
-"""Runs the job of ./order.json with one trainer, and writes ./result.json. `contest.py` starts this."""
+"""Runs the job of ./order.json with one trainer, and writes ./result.json. `turns.py` starts this."""
 
 import json
-import time
-from collections.abc import Callable
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
+from clock import Clock
 from jobs import Job, Rows, Settings
 
 
-class Clock:
-    """Counts and time, at the end of each step."""
-
-    def __init__(self, job: Job) -> None:
-        self._warm = job.warm_steps
-        self._steps: list[tuple[int, int, int]] = []
-        self._ends: list[float] = []
-        self._seconds_ahead = 0.0
-
-    def step(self, tokens: int, computed: int = 0, targets: int = 0) -> None:
-        self._steps.append((tokens, computed, targets))
-        self._ends.append(time.time())
-
-    def watch(self, owner: Any, name: str) -> None:
-        """Count the time of a method that works ahead for all the steps, as a reference pass does."""
-        method = getattr(owner, name)
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            start = time.time()
-            try:
-                return method(*args, **kwargs)
-            finally:
-                self._seconds_ahead += time.time() - start
-
-        setattr(owner, name, timed)
-
-    def callback(self, tokens_so_far: Callable[[], int]) -> Any:
-        """For transformers' Trainer."""
-        import torch
-        import transformers
-
-        clock = self
-
-        class Watch(transformers.TrainerCallback):
-            def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-                if torch.cuda.is_available():
-                    torch.cuda.synchronize()
-                clock.step(tokens_so_far() - clock._tokens())
-
-        return Watch()
-
-    def result(self, accuracy: float | None = None) -> dict[str, Any]:
-        """Warm-up is left out, along with its share of the work done ahead."""
-        tokens, computed, targets = map(sum, zip(*self._steps[self._warm :], strict=True))
-        seconds = self._ends[-1] - self._ends[self._warm - 1] + self._seconds_ahead * tokens / self._tokens()
-        counts = {"tokens": tokens, "computed": computed, "targets": targets}
-        return counts | {"seconds": seconds, "first_step_at": self._ends[0], "accuracy": accuracy}
-
-    def _tokens(self) -> int:
-        return sum(step[0] for step in self._steps)
-
-
-def with_crosstune(job: Job, settings: Settings, rows: Rows, test_rows: Rows | None) -> dict[str, Any]:
+def with_crosstune(
+    job: Job, settings: Settings, rows: Rows, test_rows: Rows | None, clock: Clock
+) -> dict[str, Any]:
     import crosstune
     from crosstune.run.reference import References
 
-    clock = Clock(job)
     clock.watch(References, "compute")
 
     class Watch:
@@ -85,14 +35,15 @@ def with_crosstune(job: Job, settings: Settings, rows: Rows, test_rows: Rows | N
     return clock.result(run.evaluation.get("eval_accuracy"))
 
 
-def with_trl(job: Job, settings: Settings, rows: Rows, test_rows: Rows | None) -> dict[str, Any]:
+def with_trl(
+    job: Job, settings: Settings, rows: Rows, test_rows: Rows | None, clock: Clock
+) -> dict[str, Any]:
     import datasets
     import peft
     import torch
     import transformers
     import trl
 
-    clock = Clock(job)
     clock.watch(trl.DPOTrainer, "_precompute_ref_logps")
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     tokenizer.chat_template = job.chat_template() or tokenizer.chat_template
@@ -118,7 +69,9 @@ def with_trl(job: Job, settings: Settings, rows: Rows, test_rows: Rows | None) -
     return clock.result()
 
 
-def with_transformers(job: Job, settings: Settings, rows: Rows, test_rows: Rows | None) -> dict[str, Any]:
+def with_transformers(
+    job: Job, settings: Settings, rows: Rows, test_rows: Rows | None, clock: Clock
+) -> dict[str, Any]:
     """A classifier on texts, or a language model on token ids."""
     import torch
     import transformers
@@ -141,7 +94,7 @@ def with_transformers(job: Job, settings: Settings, rows: Rows, test_rows: Rows 
         if settings.pop("flatten", False):
             collator = transformers.DataCollatorWithFlattening()
 
-    clock, counts = Clock(job), []
+    counts = []
 
     class Counting(transformers.Trainer):
         def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -156,6 +109,55 @@ def with_transformers(job: Job, settings: Settings, rows: Rows, test_rows: Rows 
         return clock.result()
     predicted = trainer.predict(test_rows)
     return clock.result(float((predicted.predictions.argmax(-1) == predicted.label_ids).mean()))
+
+
+def with_easydel(
+    job: Job, settings: Settings, rows: Rows, test_rows: Rows | None, clock: Clock
+) -> dict[str, Any]:
+    """A full fine-tune on chats. It runs in an environment of its own, which `settings["python"]` names."""
+    os.environ["ENABLE_DISTRIBUTED_INIT"] = "0"  # Otherwise importing it looks for a cluster.
+    import datasets
+    import easydel
+    import numpy as np
+    import transformers
+
+    class Counting(easydel.SFTTrainer):
+        def _execute_train_step(self, state: Any, batch: Any) -> Any:
+            tokens = sum(int(np.sum(row["attention_mask"])) for row in batch)
+            state, metrics, error = super()._execute_train_step(state, batch)
+            if error:
+                raise error
+            clock.step(tokens)
+            return state, metrics, error
+
+    # Given text, it would pad each chat to `max_length` before packing it.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    padding = (
+        {} if settings.get("packing") else {"padding": "max_length", "max_length": settings["max_length"]}
+    )
+    rows = [dict(tokenizer.apply_chat_template(row["messages"], **padding)) for row in rows]
+    config = {"attn_mechanism": settings["attention"], "attn_dtype": np.float32}
+    arguments = easydel.SFTConfig(
+        total_batch_size=settings["rows"],
+        max_length=settings["max_length"],
+        packing=settings.get("packing", False),
+        learning_rate=job.learning_rate,
+        max_training_steps=job.steps,
+        num_train_epochs=1,
+        clip_grad=1.0,
+        shuffle_train_dataset=job.shuffle,
+        log_grad_norms=False,
+        use_wandb=False,
+        do_last_save=False,
+        save_tpu_preemption_checkpoints=False,
+    )
+    Counting(
+        arguments,
+        tokenizer,
+        easydel.AutoEasyDeLModelForCausalLM.from_pretrained(job.model, from_torch=True, config_kwargs=config),
+        datasets.Dataset.from_list(rows),
+    ).train()
+    return clock.result()
 
 
 def _arguments(job: Job, settings: Settings) -> dict[str, Any]:
@@ -179,11 +181,11 @@ def _arguments(job: Job, settings: Settings) -> dict[str, Any]:
 
 if __name__ == "__main__":
     order = json.loads(Path("order.json").read_text())
-    peers = {"trl": with_trl, "transformers": with_transformers}
+    peers = {"trl": with_trl, "transformers": with_transformers, "easydel": with_easydel}
     contestant, settings = order["contestant"], order["settings"]
     if contestant not in peers:
         settings["backend"] = contestant
-    result = peers.get(contestant, with_crosstune)(
-        Job(**order["job"]), settings, order["rows"], order["test_rows"]
-    )
+    job = Job(**order["job"])
+    run = peers.get(contestant, with_crosstune)
+    result = run(job, settings, order["rows"], order["test_rows"], Clock(job, started=float(sys.argv[1])))
     Path("result.json").write_text(json.dumps(result))

@@ -51,5 +51,7 @@ with tempfile.TemporaryDirectory() as folder:
     else:
         job = Job(peer="transformers", model=folder, batch_size=256, steps=16, warm_steps=6, precision="bf16")
     rows = random_rows(job.steps * job.batch_size, 200 if arguments.tiny else LLAMA_1B["vocab_size"])
-    best = search(job, [CANDIDATES[1], CANDIDATES[-1]] if arguments.tiny else CANDIDATES, rows)
-    compare(job, {job.peer: best} | {name: {} for name in arguments.backends}, rows, None, arguments.repeats)
+    candidates = [CANDIDATES[1], CANDIDATES[-1]] if arguments.tiny else CANDIDATES
+    contestants = {job.peer: search(job, job.peer, candidates, rows, together=False)}
+    contestants |= {name: {} for name in arguments.backends}
+    compare(job, contestants, rows, None, arguments.repeats, together=False)

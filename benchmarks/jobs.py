@@ -11,6 +11,7 @@ from typing import Any
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Rows = list[dict[str, Any]]
 Settings = dict[str, Any]
+Result = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +112,12 @@ _CAUSAL = [
     {"micro_batch": 1, "gradient_checkpointing": True},
     {"micro_batch": 1, "torch_compile": True},
 ]
+EASYDEL = [
+    {"attention": "vanilla", "rows": 4, "max_length": 512, "packing": True},
+    {"attention": "sdpa", "rows": 4, "max_length": 512, "packing": True},
+    {"attention": "vanilla", "rows": 8, "max_length": 384},
+]
+"""EasyDeL's settings for GSM8K, the fastest first. A step is `rows` padded or packed to `max_length`."""
 _PAIRS = [{"micro_batch": 1}, {"micro_batch": 2}, {"micro_batch": 1, "precompute_ref_log_probs": True}]
 _BANKING = Job(
     peer="transformers",

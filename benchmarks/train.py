@@ -2,9 +2,9 @@
 
     python benchmarks/train.py DATA gsm8k lora tools dpo banking77
 
-DATA is the folder of public datasets that docs/performance.md lists. Each contestant runs in turn, in its
-own process, on the same rows, in fp32. crosstune runs with its default settings and the peer with the
-fastest that `--search` has found. Speed is logical tokens a second, after the first step.
+DATA is the folder of public datasets that docs/performance.md lists. The contestants take turns, step by
+step, each in its own process, on the same rows, in fp32. crosstune runs with its default settings and a peer
+with the fastest that `--search` has found. Speed is logical tokens a second, after the first step.
 """
 
 import argparse
@@ -13,16 +13,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from contest import compare, search
-from jobs import BENCHMARKS
+from jobs import BENCHMARKS, EASYDEL
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", type=Path)
 parser.add_argument("jobs", nargs="*", default=["gsm8k"], help=", ".join(BENCHMARKS))
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--steps", type=int, help="fewer, for a quick look")
-parser.add_argument("--only", nargs="+", help="contestants: trl, transformers, torch, jax")
+parser.add_argument("--only", nargs="+", help="contestants: trl, transformers, torch, jax, easydel")
 parser.add_argument("--settings", type=json.loads, default={}, help="crosstune keys to change, as JSON")
-parser.add_argument("--search", action="store_true", help="only time each of the peer's candidate settings")
+parser.add_argument("--search", action="store_true", help="only time the peers' candidate settings")
+parser.add_argument(
+    "--easydel", type=Path, metavar="PYTHON", help="of an environment with EasyDeL, for gsm8k"
+)
 arguments = parser.parse_args()
 
 for name in arguments.jobs:
@@ -31,10 +34,13 @@ for name in arguments.jobs:
     job = replace(benchmark.job, steps=arguments.steps or benchmark.job.steps)
     rows = benchmark.rows(arguments.data)
     rows = rows if job.shuffle else rows[: job.steps * job.batch_size]
+    candidates = {job.peer: benchmark.candidates, "torch": [arguments.settings], "jax": [arguments.settings]}
+    if arguments.easydel and name == "gsm8k":
+        candidates["easydel"] = [each | {"python": str(arguments.easydel.absolute())} for each in EASYDEL]
+    candidates = {who: each for who, each in candidates.items() if who in (arguments.only or candidates)}
     if arguments.search:
-        search(job, benchmark.candidates, rows)
+        for who, each in candidates.items():
+            search(job, who, each, rows)
         continue
     test_rows = benchmark.test_rows(arguments.data) if benchmark.test_rows and not arguments.steps else None
-    everyone = {job.peer: benchmark.candidates[0], "torch": arguments.settings, "jax": arguments.settings}
-    chosen = {who: settings for who, settings in everyone.items() if who in (arguments.only or everyone)}
-    compare(job, chosen, rows, test_rows, arguments.repeats)
+    compare(job, {who: each[0] for who, each in candidates.items()}, rows, test_rows, arguments.repeats)
