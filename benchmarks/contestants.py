@@ -183,6 +183,7 @@ if __name__ == "__main__":
     order = json.loads(Path("order.json").read_text())
     peers = {"trl": with_trl, "transformers": with_transformers, "easydel": with_easydel}
     contestant, settings = order["contestant"], order["settings"]
+    settings.pop("python", None)
     if contestant not in peers:
         settings["backend"] = contestant
     job = Job(**order["job"])

@@ -39,10 +39,10 @@ class Runner:
         _, status, usage = os.wait4(self._process.pid, os.WUNTRACED)
         if os.WIFSTOPPED(status):
             return
-        self._process.returncode = os.waitstatus_to_exitcode(status)
-        if status:
+        self._process.returncode = code = os.waitstatus_to_exitcode(status)
+        if code:
             log = (self._folder / "log").read_text("utf-8")
-            raise RuntimeError(f"{self._order['contestant']} failed with status {status}:\n{log[-2000:]}")
+            raise RuntimeError(f"{self._order['contestant']} failed with status {code}:\n{log[-2000:]}")
         rss = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
         self.result = json.loads((self._folder / "result.json").read_text()) | {"rss": rss}
 
