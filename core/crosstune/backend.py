@@ -1,5 +1,6 @@
 """The public names for authors of backends. A backend imports nothing else from the core but `crosstune`."""
 
+from crosstune.allocator import tune_malloc
 from crosstune.cache_home import cache_home
 from crosstune.engine import Backend, Cluster, Engine, EngineOptions, Footprint, Task, Tensor, Totals
 from crosstune.layout.batch import Batch
@@ -44,5 +45,6 @@ __all__ = [
     "plan_budget",
     "position_offset",
     "state_bytes",
+    "tune_malloc",
     "write_weights",
 ]

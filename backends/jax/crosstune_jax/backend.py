@@ -8,9 +8,8 @@ import attrs
 import jax.numpy as jnp
 
 from crosstune import UserError
-from crosstune.backend import Cluster, EngineOptions, Footprint, Task, plan_budget, state_bytes
+from crosstune.backend import Cluster, EngineOptions, Footprint, Task, plan_budget, state_bytes, tune_malloc
 from crosstune_jax import cluster as clusters
-from crosstune_jax.allocator import reuse_freed_memory
 from crosstune_jax.collator import Buckets
 from crosstune_jax.engine import JaxEngine
 from crosstune_jax.kernels import choose_kernel
@@ -22,8 +21,6 @@ from crosstune_jax.sharding import FSDP, REPLICATED_SHARE, TENSOR, axis_sizes, m
 from crosstune_jax.step import Step
 from crosstune_jax.topology import compiled_bytes, described_devices
 
-CPU_ACTIVATIONS = 3 * 2**30
-"""By the core's estimate, which is twice what the layers keep here."""
 CPU_CHUNK, ACCELERATOR_CHUNK = 384, 1024
 """Targets whose logits exist at once."""
 
@@ -39,7 +36,7 @@ class JaxBackend:
     def load(self, task: Task, cluster: Cluster) -> JaxEngine:
         step, _ = outline_step(task, cluster, clusters.find_devices(task.options), present=True)
         if step.platform == "cpu":
-            reuse_freed_memory()
+            tune_malloc()
         with memory_errors():
             model = fill(step.model, task.model)
             for name, other in step.others.items():
@@ -90,7 +87,6 @@ def outline_step(
         precision=precision,
         micro_batch_tokens=options.micro_batch_tokens,
         gradient_checkpointing=options.gradient_checkpointing,
-        cpu_activations=CPU_ACTIVATIONS,
     )
     if options.micro_batch_tokens == "auto":
         # Otherwise a full micro-batch would be padded to more than the budget.

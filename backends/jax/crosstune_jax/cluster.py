@@ -26,7 +26,7 @@ def start(options: EngineOptions) -> None:
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
-        # malloc reuses a program's scratch memory only if the main thread asks for it: see `allocator.py`.
+        # malloc reuses a program's scratch memory only if the main thread asks for it: see `tune_malloc`.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     if not tpu_is_attached():
         # Otherwise an installed libtpu asks a cloud metadata service where it is.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import array_api_compat.torch as xp
@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosstune.backend import Batch, Cluster, Task, Totals
+from crosstune.backend import Batch, Cluster, Task, Totals, tune_malloc
 from crosstune.backend import Tensor as Array
-from crosstune_torch.allocator import tune_malloc
+from crosstune_torch import lean
 from crosstune_torch.body import Inputs, sequence_starts
 from crosstune_torch.cluster import local_device
 from crosstune_torch.generate import decode
@@ -54,10 +54,11 @@ class TorchEngine:
             n: load_network(spec, task.options, cluster, trained=False) for n, spec in task.frozen.items()
         }
         if self._device.type == "cpu":
-            tune_malloc(frugal=False)
+            tune_malloc()
         self._networks = [self._network, *self._frozen.values()]
         self._naming = Naming(None if self._network.adapted else self._network.body.model)
         self._tensors = self._network.tensors()
+        self._updater: Updater | None = None
         self._checkpoints: bool | None = None
         self._totals: list[dict[str, Tensor]] = []
         self.native, self.budget = self._network.native, self._network.budget
@@ -66,7 +67,7 @@ class TorchEngine:
 
     @out_of_memory()
     def accumulate(self, batches: Sequence[Batch], *, scale: float, seed: int, last: bool) -> int:
-        _ = self._updater  # Its state takes its place in memory before any activations do.
+        self._started_updater()  # Its state takes its place in memory before any activations do.
         inputs, body = self._inputs(batches), self._network.body
         fixed = self._fixed_outputs(inputs)
         scale *= self._cluster.processes  # DDP and FSDP average over ranks, and we want the sum.
@@ -87,6 +88,7 @@ class TorchEngine:
         with (
             self._training(seed, checkpoints),
             body.running(inputs),
+            lean.using(self._network.lean_forwards),
             body.sparse_lookup() if on_cpu and self._cluster.processes == 1 else nullcontext(),
             self._network.placement.accumulating(last=last) as run,
         ):
@@ -95,11 +97,12 @@ class TorchEngine:
 
     @out_of_memory()
     def update(self, learning_rate: float) -> tuple[Totals, float]:
-        norm = self._updater.gradient_norm()
+        updater = self._started_updater()
+        norm = updater.gradient_norm()
         totals, self._totals = self._summed(self._totals), []
         if math.isfinite(norm) and np.isfinite(totals["loss"]):
-            self._updater.apply(learning_rate, norm)
-        self._updater.clear()
+            updater.apply(learning_rate, norm)
+        updater.clear()
         return totals, norm
 
     @out_of_memory()
@@ -126,7 +129,7 @@ class TorchEngine:
         return self._naming.stored(self._tensors)
 
     def optimizer_state(self) -> Iterator[tuple[str, Array]]:
-        return self._updater.state()
+        return self._started_updater().state()
 
     def load_weights(self, weights: Mapping[str, Array]) -> None:
         with torch.no_grad():
@@ -134,12 +137,14 @@ class TorchEngine:
                 self._tensors[name].copy_(placed_like(value, self._tensors[name]))
 
     def load_optimizer_state(self, state: Mapping[str, Array], step: int) -> None:
-        self._updater.load(state, step)
+        self._started_updater().load(state, step)
 
-    @cached_property
-    def _updater(self) -> Updater:
-        trainable = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}
-        return Updater(trainable, self._naming, self._task.options)
+    def _started_updater(self) -> Updater:
+        """An engine that only evaluates or generates never holds the optimiser's state."""
+        if self._updater is None:
+            trainable = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}
+            self._updater = Updater(trainable, self._naming, self._task.options)
+        return self._updater
 
     def _inputs(self, batches: Sequence[Batch]) -> Inputs:
         threshold = self._task.model.rope_threshold or math.inf

@@ -12,6 +12,7 @@ from crosstune_torch.attention import Kernel
 from crosstune_torch.attention_segments import SegmentAttention
 from crosstune_torch.body import Body
 from crosstune_torch.cluster import fastest_attention, local_device
+from crosstune_torch.lean import Forward, lean_forwards
 from crosstune_torch.loading import empty_model, load_base
 from crosstune_torch.lora import Adapted, add_adapter, saved_tensors
 from crosstune_torch.probe import checked_kernel, probe
@@ -27,6 +28,7 @@ class Network:
     adapted: Adapted | None
     why_no_trees: str | None
     budget: Budget
+    lean_forwards: dict[torch.nn.Module, Forward]
 
     @property
     def native(self) -> Any:
@@ -82,11 +84,20 @@ def load_network(
         body.compiled = True
         for block in body.blocks:
             block.compile(dynamic=True)
+    eager_on_cpu = device.type == "cpu" and not body.compiled
+    lean = lean_forwards(model) if trained and eager_on_cpu and dtype == torch.float32 else {}
     budget = _footprint(model, spec, options, cluster, strategy).budget
     placement = Placement(
         model, body.blocks, strategy if trained or strategy == "fsdp" else "single", cluster, device, dtype
     )
-    return Network(body=body, placement=placement, adapted=adapted, why_no_trees=why_no_trees, budget=budget)
+    return Network(
+        body=body,
+        placement=placement,
+        adapted=adapted,
+        why_no_trees=why_no_trees,
+        budget=budget,
+        lean_forwards=lean,
+    )
 
 
 def size_up(

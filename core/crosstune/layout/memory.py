@@ -5,7 +5,7 @@ from typing import Any, Literal
 import attrs
 
 GIB = 2**30
-CPU_ACTIVATIONS = 1 * GIB
+CPU_ACTIVATIONS = 3 * GIB
 """A CPU is no faster on micro-batches that keep more than this."""
 CPU_CEILING = 4 * GIB
 ACCELERATOR_SHARE = 0.6
@@ -46,7 +46,6 @@ def plan_budget(
     precision: str,
     micro_batch_tokens: Literal["auto"] | int,
     gradient_checkpointing: Literal["auto"] | bool,
-    cpu_activations: int = CPU_ACTIVATIONS,
 ) -> Budget:
     """Resolve the two `auto` settings for a transformers config, on a device that holds `state_bytes`."""
     text = config.get_text_config()
@@ -60,7 +59,7 @@ def plan_budget(
     kept, checkpointed = layers * layer_bytes, layers * 4 * width + 2 * layer_bytes
 
     if device_memory is None:
-        aim, ceiling = cpu_activations, CPU_CEILING
+        aim, ceiling = CPU_ACTIVATIONS, CPU_CEILING
     else:
         aim = ceiling = max(0, int(ACCELERATOR_SHARE * (device_memory - state_bytes)))
     above = {"auto": ceiling // kept, True: 0, False: None}[gradient_checkpointing]

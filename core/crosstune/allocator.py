@@ -8,7 +8,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 LARGE_BLOCK = 4 * 2**20
 
 
-def tune_malloc(*, frugal: bool) -> None:
+def tune_malloc(*, frugal: bool = False) -> None:
     """By default large blocks go back to the kernel, and every step pays to fault them in again.
 
     Keeping them is faster, but recomputed layers riddle the heap with holes, so `frugal` lets them go.

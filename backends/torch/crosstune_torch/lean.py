@@ -1,0 +1,169 @@
+"""RMSNorm and SwiGLU with fewer passes over memory, and less of it kept, for fp32 training on a CPU.
+
+On a GPU the compiler does this. Here a module is recognised by what it computes, never by its class, and has
+the lean forward only while a micro-batch trains. Any other module is left as it is.
+"""
+
+import inspect
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+from transformers.activations import ACT2FN
+
+logger = logging.getLogger("crosstune.torch")
+
+Forward = Callable[[Tensor], Tensor]
+SILUS = (nn.SiLU, type(ACT2FN["silu"]))
+SWIGLU = [
+    ("gate_proj", ["input"]),
+    ("act_fn", ["gate_proj"]),
+    ("up_proj", ["input"]),
+    (operator.mul, ["act_fn", "up_proj"]),
+    ("down_proj", [operator.mul]),
+    ("output", ["down_proj"]),
+]
+"""Each step of the forward pass, with the steps that feed it."""
+
+
+def lean_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
+    found = {}
+    for module in model.modules():
+        try:
+            if forward := _lean_norm(module) or _lean_mlp(module):
+                found[module] = forward
+        except Exception:  # It only looked like one of the two, and may fail in any way.
+            logger.debug("%s keeps its own forward pass.", type(module).__name__, exc_info=True)
+    return found
+
+
+@contextmanager
+def using(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
+    """Must span the backward pass too, which recomputes checkpointed layers."""
+    swapped = [module for module in forwards if "forward" not in vars(module)]
+    for module in swapped:
+        module.forward = forwards[module]
+    try:
+        yield
+    finally:
+        for module in swapped:
+            del module.forward
+
+
+def _lean_norm(module: Any) -> Forward | None:
+    epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
+    if not epsilon or list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+        return None
+    if len(inspect.signature(module.forward).parameters) != 1:
+        return None
+    random = torch.Generator().manual_seed(0)
+    weight = torch.randn(shapes["weight"], generator=random).requires_grad_()
+    x, upstream = torch.randn(2, 1, 3, len(weight), generator=random)
+    # The rows are sized to show the epsilon, and any clamp.
+    x = (x * torch.tensor([[epsilon**0.5], [1.0], [1e4]])).requires_grad_()
+
+    def results(output: Tensor) -> tuple[Tensor, ...]:
+        return output, *torch.autograd.grad(output, (x, weight), upstream)
+
+    def close(got: Tensor, expected: Tensor) -> bool:
+        return bool(((got - expected).abs() <= 1e-5 * expected.abs().amax(-1, keepdim=True)).all())
+
+    with torch.enable_grad():
+        expected = results(torch.func.functional_call(module, {"weight": weight}, (x,)))
+        for offset in (0.0, 1.0):  # Gemma stores the gain less one.
+            if all(map(close, results(_rms_norm(x, weight + offset, epsilon)), expected)):
+                return partial(_norm, module, offset, epsilon)
+    return None
+
+
+def _lean_mlp(module: Any) -> Forward | None:
+    if type(getattr(module, "act_fn", None)) not in SILUS or not hasattr(module, "gate_proj"):
+        return None
+
+    def name(node: Any) -> Any:
+        return "input" if node.op == "placeholder" else node.target
+
+    was_training, module.training = module.training, True  # Or a dropout might not show.
+    try:
+        _, *nodes = _ChildrenAsSteps().trace(module).nodes
+    finally:
+        module.training = was_training
+    steps = [(name(node), [name(each) for each in (*node.args, *node.kwargs.values())]) for node in nodes]
+    return partial(_mlp, module) if steps == SWIGLU else None
+
+
+def _norm(module: Any, offset: float, epsilon: float, x: Tensor) -> Tensor:
+    return _rms_norm(x, module.weight + offset if offset else module.weight, epsilon)
+
+
+def _mlp(module: Any, x: Tensor) -> Any:
+    if not _can_skip(module.act_fn, SILUS):
+        return type(module).forward(module, x)
+    gate, up, down = module.gate_proj(x), module.up_proj(x), module.down_proj
+    if _can_skip(down, (nn.Linear,)) and down.bias is None:
+        return _swiglu(gate, up, down.weight)
+    return down(_swiglu(gate, up, None))
+
+
+def _can_skip(module: nn.Module, kinds: tuple[type, ...]) -> bool:
+    """Whether calling it would do only what its class does. A hook may come at any step."""
+    hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    changed = "forward" in vars(module) or any(getattr(module, name) for name in hooks)
+    return type(module) in kinds and not changed
+
+
+class _ChildrenAsSteps(fx.Tracer):
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return True
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / len(gain) + epsilon).rsqrt()
+        context.save_for_backward(x, gain, scale)
+        return (x * scale).mul_(gain)  # type: ignore[no-any-return]
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Only LayerNorm has a fused gradient on a CPU. With a mean of zero, it differs from ours by one term.
+        x, gain, scale = context.saved_tensors
+        wanted = [True, context.needs_input_grad[1], False]
+        of_x, of_gain, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, x, gain.shape, torch.zeros_like(scale), scale.contiguous(), gain, None, wanted
+        )
+        return of_x.add_((upstream @ gain)[..., None] * scale / len(gain)), of_gain, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    """Keeps only its inputs. Given the `down` matrix, it applies that too, and so never keeps the product."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> Tensor:
+        context.save_for_backward(gate, up, down)
+        product = functional.silu(gate).mul_(up)
+        return product if down is None else functional.linear(product, down)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, down = context.saved_tensors
+        activated, of_down = functional.silu(gate), None
+        if context.needs_input_grad[2]:
+            of_down = upstream.flatten(0, -2).T @ (activated * up).flatten(0, -2)
+        of_product = upstream.clone() if down is None else upstream @ down
+        of_up, of_gate = activated.mul_(of_product), of_product.mul_(up)
+        return torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate), of_up, of_down
+
+
+_rms_norm: Callable[[Tensor, Tensor, float], Tensor] = _RmsNorm.apply
+_swiglu: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _SwiGlu.apply

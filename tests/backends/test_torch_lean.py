@@ -1,0 +1,125 @@
+"""The lean norms and MLPs of a CPU: which modules get them, and that they change no result."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+from crosstune_torch import lean
+from tests import reference, runs
+
+CONFIG = transformers.LlamaConfig(**reference.DECODER)
+
+
+def gradients_and_kept_bytes(model, forwards):
+    kept = {}
+
+    def pack(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    ids = torch.arange(3, 103)[None]
+    with lean.using(forwards), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = model(input_ids=ids, labels=ids).loss
+        gradients = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+    return [loss.detach(), *gradients], sum(kept.values())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "count"),
+    [("llama", {}, 7), ("llama", {"mlp_bias": True}, 7), ("qwen3", {}, 11), ("gemma2", {}, 9)],
+)
+@pytest.mark.parametrize("frozen", [(), ("norm", "down_proj")])
+def test_gradients_are_the_models_own_and_less_is_kept(family, changes, count, frozen, tmp_path):
+    model = reference.load(reference.save_family(tmp_path, family, **changes))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not any(part in name for part in frozen))
+    forwards = lean.lean_forwards(model)
+    assert len(forwards) == count
+    (got, less), (expected, more) = (gradients_and_kept_bytes(model, each) for each in (forwards, {}))
+    for one, other in zip(got, expected, strict=True):
+        runs.assert_close(one, other, 1e-5)
+    assert less < more or (frozen and family == "gemma2")
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+class Clamped(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x.clamp(-100, 100))
+
+
+class EpsilonOutside(LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon)
+
+
+class Detached(LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x * (x.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt().detach()
+
+
+class Gated(LlamaRMSNorm):
+    def forward(self, x, gate=None):
+        return super().forward(x if gate is None else x * gate)
+
+
+class Limited(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
+
+
+class Swapped(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))
+
+
+class Dropping(LlamaMLP):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x)) if self.training else super().forward(x)
+
+
+class Branching(LlamaMLP):
+    def forward(self, x):
+        return super().forward(x) if x.shape[1] > 1 else x
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        *(kind(32) for kind in (Clamped, EpsilonOutside, Detached, Gated)),
+        nn.LayerNorm(32, bias=False),
+        *(kind(CONFIG) for kind in (Limited, Swapped, Dropping, Branching)),
+    ],
+    ids=lambda module: type(module).__name__,
+)
+def test_a_module_that_only_looks_alike_is_left_alone(module):
+    assert lean.lean_forwards(module.eval()) == {}
+    assert not module.training
+
+
+@pytest.mark.parametrize("child", ["act_fn", "down_proj"])
+def test_a_hook_added_later_still_runs(child):
+    mlp, x = LlamaMLP(CONFIG), torch.randn(1, 3, 32)
+    forwards = lean.lean_forwards(mlp)
+    getattr(mlp, child).register_forward_hook(lambda module, inputs, output: output + 1)
+    with lean.using(forwards):
+        got = mlp(x)
+    runs.assert_close(got.detach(), mlp(x).detach(), 1e-6)
+
+
+def test_a_forward_that_the_user_has_set_is_kept():
+    norm = LlamaRMSNorm(32)
+    forwards = lean.lean_forwards(norm)
+    norm.forward = torch.zeros_like
+    with lean.using(forwards):
+        assert forwards and not norm(torch.ones(1, 32)).any()
+    assert norm.forward is torch.zeros_like
+
+
+@pytest.mark.parametrize(("precision", "used"), [("fp32", True), ("bf16", False)])
+def test_a_run_in_fp32_uses_them(precision, used, tiny, tmp_path, monkeypatch):
+    calls, swiglu = [], lean._swiglu
+    monkeypatch.setattr(lean, "_swiglu", lambda *arguments: calls.append(1) or swiglu(*arguments))
+    runs.train(tiny, tmp_path, max_steps=1, precision=precision)
+    assert bool(calls) == used
