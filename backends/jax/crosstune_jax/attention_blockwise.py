@@ -4,7 +4,7 @@ How many pairs there are is known only at run time, and such a loop can't be dif
 pass is written out. It follows FlashAttention: keep each query's log-sum-exp, and compute the scores again.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import attrs
@@ -82,7 +82,7 @@ def _forward(
         def add_keys(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (out, peak, total), j = state, plan.key_blocks[i, turn]
             scores = kernel.scores(q, k[j], plan.scope, i, j)
-            higher = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            higher = jnp.maximum(peak, _row_max(scores))
             odds, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
             dropped = (odds * kernel.dropout(key, i, j, odds.shape)).astype(v.dtype)
             out = fade * out + _einsum("hqk,hkd->hqd", dropped, v[j])
@@ -94,6 +94,7 @@ def _forward(
         )
         return (out / total).astype(q.dtype), (peak + jnp.log(total))[..., 0]
 
+    q, k, v = map(keep, (q, k, v))
     out, normalisers = map(keep, jax.lax.map(queries, (jnp.arange(len(q)), q)))
     return out, (q, k, v, plan, key, out, normalisers)
 
@@ -127,6 +128,11 @@ def _backward(kernel: Blockwise, saved: Any, d_out: Array) -> tuple[Array, Array
     blocks = (jnp.arange(len(q)), q, d_out, normalisers, means)
     (d_k, d_v), d_q = jax.lax.scan(queries, (jnp.zeros(k.shape), jnp.zeros(v.shape)), blocks)
     return d_q, d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+
+
+def _row_max(scores: Array) -> Array:
+    """On a CPU, XLA vectorises the maximum of two arrays, but not the maximum along a row."""
+    return reduce(jnp.maximum, jnp.split(scores, 8, axis=-1)).max(-1, keepdims=True)
 
 
 def _add_at(array: Array, index: Array, value: Array) -> Array:

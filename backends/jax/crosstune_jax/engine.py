@@ -16,6 +16,8 @@ from crosstune_jax.programs import Programs, memory_errors
 from crosstune_jax.step import Step
 from crosstune_jax.tensors import to_devices, to_host
 
+HEAP_GAP = 2**28
+
 
 class JaxEngine:
     """The weights live in the model's own variables, so `native` is always current."""
@@ -46,7 +48,7 @@ class JaxEngine:
         with self._programs.running():
             batch = self._on_devices(batches)
             if self._gradients is None:
-                self._gradients = self._optimizer.zero_gradients()
+                self._gradients = self._first_gradients()
             # If the call fails, the donated gradients are gone, and the step with them.
             gradients, totals, self._gradients, self._totals = self._gradients, self._totals, None, []
             self._gradients, more = self._programs.accumulate(
@@ -60,9 +62,10 @@ class JaxEngine:
             rounds, self._totals = jax.device_get(self._totals), []
             totals = jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=np.float64), *rounds)
             scalars = np.float32(learning_rate), np.float32(totals["loss"])
-            trained, self._optimizer_state, self._gradients, norm = self._optimizer.update(
+            trained, self._optimizer_state, norm = self._optimizer.update(
                 self._step.state().trained, self._started_state(), self._gradients, *scalars
             )
+            self._gradients = self._optimizer.clear(self._gradients)
             for name, value in trained.items():
                 self._trained[name].set_value(value)
             return totals, float(norm)
@@ -107,6 +110,16 @@ class JaxEngine:
         with memory_errors():
             self._optimizer_state = None
             self._optimizer_state = self._optimizer.from_tensors(state, step)
+
+    def _first_gradients(self) -> Values:
+        """All that a run keeps takes its place in memory before any activations do."""
+        # On a CPU, scratch memory is one block at the top of the heap. A small block above it would stop it
+        # from growing in place, and double it. This untouched array leaves a gap below for small blocks.
+        gap = np.empty(HEAP_GAP, np.uint8)
+        self._started_state()
+        gradients: Values = self._optimizer.zero_gradients()
+        del gap
+        return gradients
 
     def _started_state(self) -> Any:
         if self._optimizer_state is None:

@@ -52,7 +52,11 @@ class Optimizer:
         kept = shardings((values, self.state_shapes, self.gradient_shapes))
         self.init = jax.jit(self._transform.init, out_shardings=kept[1])
         self.zero_gradients = jax.jit(self._zeros, out_shardings=kept[2])
-        self.update = jax.jit(self._update, donate_argnums=(0, 1, 2), out_shardings=(*kept, whole))
+        self.update = jax.jit(self._update, donate_argnums=(0, 1), out_shardings=(*kept[:2], whole))
+        # A program that read the gradients and cleared them too would first copy them all.
+        self.clear = jax.jit(
+            lambda _: self._zeros(), donate_argnums=0, keep_unused=True, out_shardings=kept[2]
+        )
 
     def tensors(self, state: Any) -> Iterator[tuple[str, Tensor]]:
         for path, leaf in jax.tree.leaves_with_path(state):
@@ -82,8 +86,8 @@ class Optimizer:
 
     def _update(
         self, trained: Values, state: Any, gradients: Values, rate: Array, loss: Array
-    ) -> tuple[Values, Any, Values, Array]:
-        """New weights and state, cleared gradients, and the norm before clipping."""
+    ) -> tuple[Values, Any, Array]:
+        """New weights and state, and the norm before clipping."""
         summed = {name: gradient.sum(0) for name, gradient in gradients.items()}
         norm = optax.tree.norm(summed)
         clip = jnp.minimum(self._max_norm / (norm + 1e-6), 1.0) if self._max_norm else 1.0
@@ -91,7 +95,7 @@ class Optimizer:
         new = optax.tree.add_scale(trained, rate, changes), new_state
         sound = jnp.isfinite(norm) & jnp.isfinite(loss)
         trained, state = optax.tree.where(sound, new, (trained, state))
-        return trained, state, self._zeros(), norm
+        return trained, state, norm
 
 
 def shardings(arrays: Any) -> Any:
