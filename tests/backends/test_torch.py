@@ -93,6 +93,17 @@ def test_the_chunked_head_with_bias_scale_and_cap(linear, monkeypatch):
         runs.assert_close(one, other, 1e-5)
 
 
+def test_a_tied_lookup_is_sparse_only_while_it_trains_and_the_gradient_is_dense(tiny, tmp_path):
+    model, seen = reference.load(tiny), []
+    lookup = model.get_input_embeddings()
+    lookup.register_forward_hook(lambda module, *_: seen.append((module.training, module.sparse)))
+    layouts = set()
+    lookup.weight.register_post_accumulate_grad_hook(lambda weight: layouts.add(weight.grad.layout))
+    runs.train(model, tmp_path, micro_batch_tokens=64)
+    assert set(seen) == {(False, False), (True, True)} and layouts == {torch.strided}
+    assert not lookup.sparse
+
+
 def test_a_cap_that_no_config_names_is_found_by_the_probe(tiny, tmp_path, caplog):
     class Capped(transformers.LlamaForCausalLM):
         def forward(self, *args, **kwargs):

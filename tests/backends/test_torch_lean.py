@@ -1,5 +1,6 @@
-"""The lean norms and MLPs of a CPU: which modules get them, and that they change no result."""
+"""The lean norms, MLPs and LoRA layers of a CPU: which modules get them, and that they change no result."""
 
+import peft
 import pytest
 import torch
 import transformers
@@ -20,6 +21,7 @@ def gradients_and_kept_bytes(model, forwards):
         return tensor
 
     ids = torch.arange(3, 103)[None]
+    torch.manual_seed(0)
     with lean.using(forwards), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         loss = model(input_ids=ids, labels=ids).loss
         gradients = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
@@ -40,8 +42,30 @@ def test_gradients_are_the_models_own_and_less_is_kept(family, changes, count, f
     (got, less), (expected, more) = (gradients_and_kept_bytes(model, each) for each in (forwards, {}))
     for one, other in zip(got, expected, strict=True):
         runs.assert_close(one, other, 1e-5)
-    assert less < more or (frozen and family == "gemma2")
+    assert less <= more if frozen else less < more
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [({}, 21), ({"lora_dropout": 0.3}, 21), ({"lora_bias": True}, 21), ({"use_dora": True}, 7)],
+)
+def test_lora_gives_pefts_gradients(settings, count, tmp_path):
+    base = reference.load(reference.save_family(tmp_path, "llama", attention_bias=True, mlp_bias=True))
+    config = peft.LoraConfig(
+        r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False, **settings
+    )
+    model = peft.get_peft_model(base, config).train()
+    forwards = lean.lean_forwards(model)
+    assert len(forwards) == count
+    (got, _), (expected, _) = (gradients_and_kept_bytes(model, each) for each in (forwards, {}))
+    for one, other in zip(got, expected, strict=True):
+        runs.assert_close(one, other, 1e-5)
+    ids = torch.arange(3, 13)[None]
+    with torch.no_grad(), model.disable_adapter(), lean.using(forwards):
+        runs.assert_close(
+            model(input_ids=ids).logits[0], reference.logits(reference.load(tmp_path), ids[0].tolist())
+        )
 
 
 class Clamped(LlamaRMSNorm):
@@ -119,7 +143,7 @@ def test_a_forward_that_the_user_has_set_is_kept():
 
 @pytest.mark.parametrize(("precision", "used"), [("fp32", True), ("bf16", False)])
 def test_a_run_in_fp32_uses_them(precision, used, tiny, tmp_path, monkeypatch):
-    calls, swiglu = [], lean._swiglu
-    monkeypatch.setattr(lean, "_swiglu", lambda *arguments: calls.append(1) or swiglu(*arguments))
+    calls, swiglu = [], lean.swiglu
+    monkeypatch.setattr(lean, "swiglu", lambda *arguments: calls.append(1) or swiglu(*arguments))
     runs.train(tiny, tmp_path, max_steps=1, precision=precision)
     assert bool(calls) == used

@@ -134,6 +134,20 @@ def test_memory_grows_linearly_and_no_array_is_tokens_by_vocabulary():
     assert long < 32768 * 8192
 
 
+def test_the_update_copies_no_gradients_and_clearing_them_takes_no_memory():
+    engine = make_engine(fresh_spec(vocab_size=40_000))
+    optimizer, trained, one = engine._optimizer, engine._step.state().trained, np.float32(1)
+    gradients = optimizer.gradient_shapes
+    with engine._programs.running():
+        update = optimizer.update.lower(trained, optimizer.state_shapes, gradients, one, one)
+        update, clear = (
+            each.compile().memory_analysis() for each in (update, optimizer.clear.lower(gradients))
+        )
+    size = sum(value.nbytes for value in trained.values())
+    assert update.temp_size_in_bytes < 2.5 * size  # XLA copies the two moments.
+    assert clear.temp_size_in_bytes == 0 and clear.alias_size_in_bytes == size
+
+
 def test_dropout_follows_the_seed_and_is_off_in_evaluation():
     rates = {"resid_pdrop": 0.2, "embd_pdrop": 0.2, "attn_pdrop": 0.2}
     spec, batch = fresh_spec("gpt2", **rates), batch_of(SAMPLES)

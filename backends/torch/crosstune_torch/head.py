@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = {"cuda": 2**28}
-DEFAULT_CHUNK_LOGITS = 2**24
+DEFAULT_CHUNK_LOGITS = 2**25
 
 
 @attrs.frozen
@@ -120,23 +120,27 @@ def _sweep(
     softmax = _compiled_softmax() if head.compiled else _softmax
     # Equal chunks, so that the last is never a sliver that reads the whole weight for a few rows.
     rows = -(-len(states) // -(-len(states) // head.chunk_rows(states.device)))
+
+    def add_chunk(part: slice) -> None:
+        """Its logits are freed before the next chunk's are made."""
+        inputs = states[part].to(dtype)
+        logits = nn.functional.linear(inputs, weight, bias)
+        logprobs[part], slopes, row_scale = softmax(logits, target_ids[part], head.transform)
+        if coefficients is None:
+            return
+        # The scale of each row goes on the small matrices, which spares a pass over the large one.
+        row_scale = row_scale * coefficients[part, None]
+        of_states, of_weight, of_bias = gradients
+        if of_states is not None:
+            of_states[part] = (slopes @ weight) * row_scale
+        if of_weight is not None:
+            _add_product(of_weight, slopes.T, (inputs * row_scale).to(dtype), first=part.start == 0)
+        if of_bias is not None:
+            _add_product(of_bias[:, None], slopes.T, row_scale.to(dtype), first=part.start == 0)
+
     with torch.autocast(states.device.type, enabled=False):
         for start in range(0, len(states), rows):
-            part = slice(start, start + rows)
-            inputs = states[part].to(dtype)
-            logits = nn.functional.linear(inputs, weight, bias)
-            logprobs[part], slopes, row_scale = softmax(logits, target_ids[part], head.transform)
-            if coefficients is None:
-                continue
-            # The scale of each row goes on the small matrices, which spares a pass over the large one.
-            row_scale = row_scale * coefficients[part, None]
-            of_states, of_weight, of_bias = gradients
-            if of_states is not None:
-                of_states[part] = (slopes @ weight) * row_scale
-            if of_weight is not None:
-                _add_product(of_weight, slopes.T, (inputs * row_scale).to(dtype), first=start == 0)
-            if of_bias is not None:
-                _add_product(of_bias[:, None], slopes.T, row_scale.to(dtype), first=start == 0)
+            add_chunk(slice(start, start + rows))
     return logprobs, gradients
 
 

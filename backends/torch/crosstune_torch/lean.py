@@ -1,7 +1,7 @@
-"""RMSNorm and SwiGLU with fewer passes over memory, and less of it kept, for fp32 training on a CPU.
+"""Leaner forward passes for RMSNorms, SwiGLU MLPs and LoRA layers, for fp32 training on a CPU.
 
-On a GPU the compiler does this. Here a module is recognised by what it computes, never by its class, and has
-the lean forward only while a micro-batch trains. Any other module is left as it is.
+On a GPU the compiler does this. Here a model's module is recognised by what it computes, never by its class,
+and has the lean forward only while a micro-batch trains. Any other module is left as it is.
 """
 
 import inspect
@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from transformers.activations import ACT2FN
+
+from crosstune_torch.lean_functions import rms_norm, swiglu
 
 logger = logging.getLogger("crosstune.torch")
 
@@ -37,9 +38,9 @@ def lean_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
     found = {}
     for module in model.modules():
         try:
-            if forward := _lean_norm(module) or _lean_mlp(module):
+            if forward := _lean_norm(module) or _lean_mlp(module) or _lean_lora(module):
                 found[module] = forward
-        except Exception:  # It only looked like one of the two, and may fail in any way.
+        except Exception:  # It only looked like one of them, and may fail in any way.
             logger.debug("%s keeps its own forward pass.", type(module).__name__, exc_info=True)
     return found
 
@@ -79,7 +80,7 @@ def _lean_norm(module: Any) -> Forward | None:
     with torch.enable_grad():
         expected = results(torch.func.functional_call(module, {"weight": weight}, (x,)))
         for offset in (0.0, 1.0):  # Gemma stores the gain less one.
-            if all(map(close, results(_rms_norm(x, weight + offset, epsilon)), expected)):
+            if all(map(close, results(rms_norm(x, weight + offset, epsilon)), expected)):
                 return partial(_norm, module, offset, epsilon)
     return None
 
@@ -100,8 +101,16 @@ def _lean_mlp(module: Any) -> Forward | None:
     return partial(_mlp, module) if steps == SWIGLU else None
 
 
+def _lean_lora(module: Any) -> Forward | None:
+    if not hasattr(module, "lora_B"):
+        return None
+    from peft.tuners.lora import Linear
+
+    return partial(_lora, module) if type(module) is Linear and not module.lora_variant else None
+
+
 def _norm(module: Any, offset: float, epsilon: float, x: Tensor) -> Tensor:
-    return _rms_norm(x, module.weight + offset if offset else module.weight, epsilon)
+    return rms_norm(x, module.weight + offset if offset else module.weight, epsilon)
 
 
 def _mlp(module: Any, x: Tensor) -> Any:
@@ -109,8 +118,20 @@ def _mlp(module: Any, x: Tensor) -> Any:
         return type(module).forward(module, x)
     gate, up, down = module.gate_proj(x), module.up_proj(x), module.down_proj
     if _can_skip(down, (nn.Linear,)) and down.bias is None:
-        return _swiglu(gate, up, down.weight)
-    return down(_swiglu(gate, up, None))
+        return swiglu(gate, up, down.weight)
+    return down(swiglu(gate, up, None))
+
+
+def _lora(module: Any, x: Tensor) -> Any:
+    """Adds the update in place. PEFT makes four arrays of the output's size, which riddle the heap."""
+    base, up = module.base_layer, module.lora_B["default"]
+    usual = module.active_adapters == ["default"] and not module.disable_adapters and not module.merged
+    if not (usual and _can_skip(base, (nn.Linear,)) and _can_skip(up, (nn.Linear,)) and up.bias is None):
+        return type(module).forward(module, x)
+    low = module.lora_A["default"](module.lora_dropout["default"](x))
+    output = functional.linear(x.flatten(0, -2), base.weight, base.bias)
+    output.addmm_(low.flatten(0, -2), up.weight.T, alpha=module.scaling["default"])
+    return output.unflatten(0, x.shape[:-1])
 
 
 def _can_skip(module: nn.Module, kinds: tuple[type, ...]) -> bool:
@@ -123,47 +144,3 @@ def _can_skip(module: nn.Module, kinds: tuple[type, ...]) -> bool:
 class _ChildrenAsSteps(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return True
-
-
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / len(gain) + epsilon).rsqrt()
-        context.save_for_backward(x, gain, scale)
-        return (x * scale).mul_(gain)  # type: ignore[no-any-return]
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # Only LayerNorm has a fused gradient on a CPU. With a mean of zero, it differs from ours by one term.
-        x, gain, scale = context.saved_tensors
-        wanted = [True, context.needs_input_grad[1], False]
-        of_x, of_gain, _ = torch.ops.aten.native_layer_norm_backward(
-            upstream, x, gain.shape, torch.zeros_like(scale), scale.contiguous(), gain, None, wanted
-        )
-        return of_x.add_((upstream @ gain)[..., None] * scale / len(gain)), of_gain, None
-
-
-class _SwiGlu(torch.autograd.Function):
-    """Keeps only its inputs. Given the `down` matrix, it applies that too, and so never keeps the product."""
-
-    @staticmethod
-    def forward(context: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> Tensor:
-        context.save_for_backward(gate, up, down)
-        product = functional.silu(gate).mul_(up)
-        return product if down is None else functional.linear(product, down)
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, down = context.saved_tensors
-        activated, of_down = functional.silu(gate), None
-        if context.needs_input_grad[2]:
-            of_down = upstream.flatten(0, -2).T @ (activated * up).flatten(0, -2)
-        of_product = upstream.clone() if down is None else upstream @ down
-        of_up, of_gate = activated.mul_(of_product), of_product.mul_(up)
-        return torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate), of_up, of_down
-
-
-_rms_norm: Callable[[Tensor, Tensor, float], Tensor] = _RmsNorm.apply
-_swiglu: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _SwiGlu.apply

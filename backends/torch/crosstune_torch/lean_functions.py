@@ -1,0 +1,53 @@
+"""RMSNorm and SwiGLU with their gradients written out: fewer passes over memory, and less of it kept."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / len(gain) + epsilon).rsqrt()
+        context.save_for_backward(x, gain, scale)
+        return (x * scale).mul_(gain)  # type: ignore[no-any-return]
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Only LayerNorm has a fused gradient on a CPU. With a mean of zero, it differs from ours by one term.
+        x, gain, scale = context.saved_tensors
+        wanted = [True, context.needs_input_grad[1], False]
+        of_x, of_gain, _ = torch.ops.aten.native_layer_norm_backward(
+            upstream, x, gain.shape, torch.zeros_like(scale), scale.contiguous(), gain, None, wanted
+        )
+        return of_x.add_((upstream @ gain)[..., None] * scale / len(gain)), of_gain, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    """Keeps only its inputs. Given the `down` matrix, it applies that too, and so never keeps the product."""
+
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> Tensor:
+        context.save_for_backward(gate, up, down)
+        product = functional.silu(gate).mul_(up)
+        return product if down is None else functional.linear(product, down)
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, down = context.saved_tensors
+        activated, of_down = functional.silu(gate), None
+        if context.needs_input_grad[2]:
+            of_down = upstream.flatten(0, -2).T @ (activated * up).flatten(0, -2)
+        of_product = upstream.clone() if down is None else upstream @ down
+        of_up, of_gate = activated.mul_(of_product), of_product.mul_(up)
+        return torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate), of_up, of_down
+
+
+rms_norm: Callable[[Tensor, Tensor, float], Tensor] = _RmsNorm.apply
+swiglu: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _SwiGlu.apply
