@@ -56,9 +56,9 @@ class Clock:
         return Watch()
 
     def result(self, accuracy: float | None = None) -> Result:
-        """Warm-up is left out, along with its share of the work done ahead."""
+        """Warm-up is left out. The work done ahead counts whole, as the timed steps use every row."""
         tokens, computed, targets, seconds = map(sum, zip(*self._steps[self._warm :], strict=True))
-        seconds += self._seconds_ahead * tokens / self._tokens()
+        seconds += self._seconds_ahead
         counts = {"tokens": tokens, "computed": computed, "targets": targets}
         times = {"seconds": seconds, "speed": tokens / seconds, "first_step": self._steps[0][3]}
         return counts | times | {"accuracy": accuracy}

@@ -155,7 +155,7 @@ def with_easydel(
         arguments,
         tokenizer,
         easydel.AutoEasyDeLModelForCausalLM.from_pretrained(job.model, from_torch=True, config_kwargs=config),
-        datasets.Dataset.from_list(rows),
+        datasets.Dataset.from_list(rows * job.steps),
     ).train()
     return clock.result()
 

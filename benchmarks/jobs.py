@@ -20,9 +20,9 @@ class Job:
     trainer: str = "sft"
     model: str = CHAT_MODEL
     batch_size: int = 8
-    steps: int = 5
-    warm_steps: int = 1
-    """Not timed."""
+    steps: int = 6
+    warm_steps: int = 3
+    """The first of the steps, which are not timed."""
     learning_rate: float = 2e-5
     warmup_steps: int = 0
     max_length: int = 1024
@@ -104,13 +104,14 @@ def banking(split: str) -> Callable[[Path], Rows]:
 
 
 _CAUSAL = [
+    {"micro_batch": 1, "torch_compile": True},
+    {"micro_batch": 1, "torch_compile": True, "packing": True, "max_length": 512},
     {"micro_batch": 1},
     {"micro_batch": 2},
     {"micro_batch": 8},
     {"micro_batch": 4, "padding_free": True, "max_length": None},
     {"micro_batch": 1, "packing": True, "max_length": 512},
     {"micro_batch": 1, "gradient_checkpointing": True},
-    {"micro_batch": 1, "torch_compile": True},
 ]
 EASYDEL = [
     {"attention": "vanilla", "rows": 4, "max_length": 512, "packing": True},
@@ -118,13 +119,19 @@ EASYDEL = [
     {"attention": "vanilla", "rows": 8, "max_length": 384},
 ]
 """EasyDeL's settings for GSM8K, the fastest first. A step is `rows` padded or packed to `max_length`."""
-_PAIRS = [{"micro_batch": 1}, {"micro_batch": 2}, {"micro_batch": 1, "precompute_ref_log_probs": True}]
+_PAIRS = [
+    {"micro_batch": 1, "torch_compile": True},
+    {"micro_batch": 1},
+    {"micro_batch": 2},
+    {"micro_batch": 1, "precompute_ref_log_probs": True},
+]
 _BANKING = Job(
     peer="transformers",
     trainer="classify",
     model="sentence-transformers/all-MiniLM-L6-v2",
     batch_size=32,
     steps=626,
+    warm_steps=1,
     learning_rate=3e-4,
     warmup_steps=50,
     max_length=512,
@@ -134,8 +141,10 @@ _BANKING = Job(
 BENCHMARKS = {
     "gsm8k": Benchmark(Job(), gsm8k, _CAUSAL),
     "lora": Benchmark(Job(lora_r=16, learning_rate=2e-4), gsm8k, _CAUSAL),
-    "tools": Benchmark(Job(steps=2, template="qwen2_5.jinja"), tool_calls, _CAUSAL),
-    "dpo": Benchmark(Job(trainer="dpo", batch_size=4, steps=3, learning_rate=1e-6), preferences, _PAIRS),
+    "tools": Benchmark(Job(steps=4, warm_steps=2, template="qwen2_5.jinja"), tool_calls, _CAUSAL),
+    "dpo": Benchmark(
+        Job(trainer="dpo", batch_size=4, steps=2, warm_steps=1, learning_rate=1e-6), preferences, _PAIRS
+    ),
     "banking77": Benchmark(
         _BANKING, banking("train"), [{"micro_batch": size} for size in (32, 16, 8)], banking("test")
     ),

@@ -4,7 +4,8 @@
 
 DATA is the folder of public datasets that docs/performance.md lists. The contestants take turns, step by
 step, each in its own process, on the same rows, in fp32. crosstune runs with its default settings and a peer
-with the fastest that `--search` has found. Speed is logical tokens a second, after the first step.
+with the fastest that `--search` has found. Speed is logical tokens a second. A short job goes over its rows
+twice and times the second pass, so that nobody compiles on the clock.
 """
 
 import argparse
@@ -19,7 +20,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("data", type=Path)
 parser.add_argument("jobs", nargs="*", default=["gsm8k"], help=", ".join(BENCHMARKS))
 parser.add_argument("--repeats", type=int, default=3)
-parser.add_argument("--steps", type=int, help="fewer, for a quick look")
+parser.add_argument("--steps", type=int, help="how many to time")
 parser.add_argument("--only", nargs="+", help="contestants: trl, transformers, torch, jax, easydel")
 parser.add_argument("--settings", type=json.loads, default={}, help="crosstune keys to change, as JSON")
 parser.add_argument("--search", action="store_true", help="only time the peers' candidate settings")
@@ -31,9 +32,11 @@ arguments = parser.parse_args()
 for name in arguments.jobs:
     print(f"\n{name}", flush=True)
     benchmark = BENCHMARKS[name]
-    job = replace(benchmark.job, steps=arguments.steps or benchmark.job.steps)
-    rows = benchmark.rows(arguments.data)
-    rows = rows if job.shuffle else rows[: job.steps * job.batch_size]
+    job, rows = benchmark.job, benchmark.rows(arguments.data)
+    if arguments.steps:
+        job = replace(job, steps=2 * arguments.steps, warm_steps=arguments.steps)
+    if not job.shuffle:
+        rows = rows[: job.warm_steps * job.batch_size]
     candidates = {job.peer: benchmark.candidates, "torch": [arguments.settings], "jax": [arguments.settings]}
     if arguments.easydel and name == "gsm8k":
         candidates["easydel"] = [each | {"python": str(arguments.easydel.absolute())} for each in EASYDEL]
