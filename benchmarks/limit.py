@@ -27,14 +27,16 @@ def matrix_rate(precision: str) -> float:
 if __name__ == "__main__":
     import torch
 
+    from crosstune_torch.products import linear
+
     device, size, repeats = ("cuda", 8192, 20) if torch.cuda.is_available() else ("cpu", 2048, 1)
     dtype = torch.bfloat16 if sys.argv[1] == "bf16" else torch.float32
-    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     times = []
     for _ in range(30):
         start = time.perf_counter()
         for _ in range(repeats):
-            torch.mm(left, right, out=out)
+            out = linear(left, right)
         out[0, 0].item()
         times.append((time.perf_counter() - start) / repeats)
     print(2 * size**3 / min(times))

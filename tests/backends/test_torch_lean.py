@@ -7,10 +7,16 @@ import transformers
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from crosstune_torch import lean
+from crosstune_torch import lean, products
 from tests import reference, runs
 
 CONFIG = transformers.LlamaConfig(**reference.DECODER)
+
+
+@pytest.fixture(autouse=True)
+def no_onednn(monkeypatch):
+    """So that the same modules are lean on every processor."""
+    monkeypatch.setattr(products, "prefers_onednn", lambda: False)
 
 
 def gradients_and_kept_bytes(model, forwards):

@@ -211,7 +211,7 @@ class TorchEngine:
         )
 
     def _infer(self, network: Network, inputs: Inputs, work: Callable[[], T]) -> T:
-        with network.body.running(inputs), self._autocast():
+        with network.body.running(inputs), lean.using(network.lean_forwards), self._autocast():
             return network.placement.infer(work)
 
     def _autocast(self) -> torch.autocast:

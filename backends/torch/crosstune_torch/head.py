@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from crosstune_torch.products import add_product, linear
+
 CHUNK_LOGITS = {"cuda": 2**28}
 DEFAULT_CHUNK_LOGITS = 2**25
 
@@ -124,7 +126,7 @@ def _sweep(
     def add_chunk(part: slice) -> None:
         """Its logits are freed before the next chunk's are made."""
         inputs = states[part].to(dtype)
-        logits = nn.functional.linear(inputs, weight, bias)
+        logits = linear(inputs, weight, bias)
         logprobs[part], slopes, row_scale = softmax(logits, target_ids[part], head.transform)
         if coefficients is None:
             return
@@ -132,24 +134,16 @@ def _sweep(
         row_scale = row_scale * coefficients[part, None]
         of_states, of_weight, of_bias = gradients
         if of_states is not None:
-            of_states[part] = (slopes @ weight) * row_scale
+            of_states[part] = linear(slopes, weight.T) * row_scale
         if of_weight is not None:
-            _add_product(of_weight, slopes.T, (inputs * row_scale).to(dtype), first=part.start == 0)
+            add_product(of_weight, slopes.T, (inputs * row_scale).to(dtype), first=part.start == 0)
         if of_bias is not None:
-            _add_product(of_bias[:, None], slopes.T, row_scale.to(dtype), first=part.start == 0)
+            add_product(of_bias[:, None], slopes.T, row_scale.to(dtype), first=part.start == 0)
 
     with torch.autocast(states.device.type, enabled=False):
         for start in range(0, len(states), rows):
             add_chunk(slice(start, start + rows))
     return logprobs, gradients
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, *, first: bool) -> None:
-    """The first product overwrites `total`, which therefore needs no clearing."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=0 if first else 1)
-    else:
-        (total.copy_ if first else total.add_)(left @ right)
 
 
 def _softmax(raw: Tensor, target_ids: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,7 @@
-"""Leaner forward passes for RMSNorms, SwiGLU MLPs and LoRA layers, for fp32 training on a CPU.
+"""Leaner forward passes for RMSNorms, SwiGLU MLPs, and linear and LoRA layers, for fp32 on a CPU.
 
 On a GPU the compiler does this. Here a model's module is recognised by what it computes, never by its class,
-and has the lean forward only while a micro-batch trains. Any other module is left as it is.
+and has the lean forward only while a micro-batch runs. Any other module is left as it is.
 """
 
 import inspect
@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional
 from transformers.activations import ACT2FN
 
+from crosstune_torch import products
 from crosstune_torch.lean_functions import rms_norm, swiglu
 
 logger = logging.getLogger("crosstune.torch")
@@ -38,7 +38,8 @@ def lean_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
     found = {}
     for module in model.modules():
         try:
-            if forward := _lean_norm(module) or _lean_mlp(module) or _lean_lora(module):
+            forward = _lean_norm(module) or _lean_mlp(module) or _lean_lora(module) or _lean_linear(module)
+            if forward:
                 found[module] = forward
         except Exception:  # It only looked like one of them, and may fail in any way.
             logger.debug("%s keeps its own forward pass.", type(module).__name__, exc_info=True)
@@ -109,6 +110,14 @@ def _lean_lora(module: Any) -> Forward | None:
     return partial(_lora, module) if type(module) is Linear and not module.lora_variant else None
 
 
+def _lean_linear(module: Any) -> Forward | None:
+    return partial(_linear, module) if type(module) is nn.Linear and products.prefers_onednn() else None
+
+
+def _linear(module: Any, input: Tensor) -> Tensor:
+    return products.linear(input, module.weight, module.bias)
+
+
 def _norm(module: Any, offset: float, epsilon: float, x: Tensor) -> Tensor:
     return rms_norm(x, module.weight + offset if offset else module.weight, epsilon)
 
@@ -129,7 +138,7 @@ def _lora(module: Any, x: Tensor) -> Any:
     if not (usual and _can_skip(base, (nn.Linear,)) and _can_skip(up, (nn.Linear,)) and up.bias is None):
         return type(module).forward(module, x)
     low = module.lora_A["default"](module.lora_dropout["default"](x))
-    output = functional.linear(x.flatten(0, -2), base.weight, base.bias)
+    output = products.linear(x.flatten(0, -2), base.weight, base.bias)
     output.addmm_(low.flatten(0, -2), up.weight.T, alpha=module.scaling["default"])
     return output.unflatten(0, x.shape[:-1])
 
@@ -137,8 +146,8 @@ def _lora(module: Any, x: Tensor) -> Any:
 def _can_skip(module: nn.Module, kinds: tuple[type, ...]) -> bool:
     """Whether calling it would do only what its class does. A hook may come at any step."""
     hooks = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    changed = "forward" in vars(module) or any(getattr(module, name) for name in hooks)
-    return type(module) in kinds and not changed
+    replaced = "forward" in vars(module) and getattr(module.forward, "func", None) is not _linear
+    return type(module) in kinds and not replaced and not any(getattr(module, name) for name in hooks)
 
 
 class _ChildrenAsSteps(fx.Tracer):

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from crosstune_torch.products import linear, weight_gradient
+
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
@@ -35,7 +37,7 @@ class _SwiGlu(torch.autograd.Function):
     def forward(context: Any, gate: Tensor, up: Tensor, down: Tensor | None) -> Tensor:
         context.save_for_backward(gate, up, down)
         product = functional.silu(gate).mul_(up)
-        return product if down is None else functional.linear(product, down)
+        return product if down is None else linear(product, down)
 
     @staticmethod
     @once_differentiable
@@ -43,8 +45,8 @@ class _SwiGlu(torch.autograd.Function):
         gate, up, down = context.saved_tensors
         activated, of_down = functional.silu(gate), None
         if context.needs_input_grad[2]:
-            of_down = upstream.flatten(0, -2).T @ (activated * up).flatten(0, -2)
-        of_product = upstream.clone() if down is None else upstream @ down
+            of_down = weight_gradient(upstream, activated * up)
+        of_product = upstream.clone() if down is None else linear(upstream, down.T)
         of_up, of_gate = activated.mul_(of_product), of_product.mul_(up)
         return torch.ops.aten.silu_backward.grad_input(of_gate, gate, grad_input=of_gate), of_up, of_down
 

@@ -85,7 +85,7 @@ def load_network(
         for block in body.blocks:
             block.compile(dynamic=True)
     eager_on_cpu = device.type == "cpu" and not body.compiled
-    lean = lean_forwards(model) if trained and eager_on_cpu and dtype == torch.float32 else {}
+    lean = lean_forwards(model) if eager_on_cpu and dtype == torch.float32 else {}
     budget = _footprint(model, spec, options, cluster, strategy).budget
     placement = Placement(
         model, body.blocks, strategy if trained or strategy == "fsdp" else "single", cluster, device, dtype
