@@ -1,5 +1,7 @@
 """Products through oneDNN, forced on here whatever the processor and however small the matrices."""
 
+import os
+
 import pytest
 import torch
 from torch.nn import functional
@@ -74,6 +76,13 @@ def test_torch_keeps_what_onednn_does_not_suit(calls, monkeypatch):
 def test_the_make_of_the_processor_decides(name, avx512, expected, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512})
     assert products.prefers_onednn.__wrapped__() == expected
+
+
+def test_a_run_limits_the_kernel_caches_unless_the_user_has(calls, tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "500")
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    runs.train(tiny, tmp_path, max_steps=1)
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("32", "500")
 
 
 @pytest.mark.parametrize(("family", "checkpoints"), [("llama", False), ("llama", True), ("qwen2", False)])

@@ -21,6 +21,7 @@ from crosstune_torch.head import pick_logprobs
 from crosstune_torch.names import Naming
 from crosstune_torch.network import Network, load_network
 from crosstune_torch.optimizer import Updater
+from crosstune_torch.products import keep_few_kernels
 from crosstune_torch.tensors import placed_like
 
 T = TypeVar("T")
@@ -47,6 +48,8 @@ class TorchEngine:
     @out_of_memory()
     def __init__(self, task: Task, cluster: Cluster) -> None:
         self._task, self._cluster, self._device = task, cluster, local_device()
+        if self._device.type == "cpu":
+            keep_few_kernels()
         self._network = load_network(
             task.model, task.options, cluster, trained=True, adapt_model=task.adapt_model
         )

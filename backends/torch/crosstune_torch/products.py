@@ -4,6 +4,7 @@ torch gives fp32 products to MKL, which reaches half of oneDNN's rate on an AMD 
 multiply and add in fp32, so only the order of the additions differs.
 """
 
+import os
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,16 @@ def prefers_onednn() -> bool:
     cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()
     slow_mkl = torch.backends.mkl.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f")
     return bool(slow_mkl) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def keep_few_kernels() -> None:
+    """Each micro-batch has new shapes, and the 1,024 kernels that oneDNN would keep riddle the heap.
+
+    oneDNN and torch's wrapper of it each read their limit when first used.
+    """
+    if prefers_onednn():
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "32")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
