@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from crosstune_torch.products import add_product, linear
 
 CHUNK_LOGITS = {"cuda": 2**28}
-DEFAULT_CHUNK_LOGITS = 2**25
+DEFAULT_CHUNK_LOGITS = 2**24
 
 
 @attrs.frozen
