@@ -102,6 +102,17 @@ def test_a_tied_lookup_is_sparse_only_while_it_trains_and_the_gradient_is_dense(
     runs.train(model, tmp_path, micro_batch_tokens=64)
     assert set(seen) == {(False, False), (True, True)} and layouts == {torch.strided}
     assert not lookup.sparse
+    assert model.lm_head.weight is lookup.weight and isinstance(lookup.weight, torch.nn.Parameter)
+
+
+def test_a_hook_on_a_tied_weight_gets_the_gradient_of_both_its_uses(tiny, tmp_path):
+    models, rows = [reference.load(tiny), reference.load(tiny)], runs.token_rows()
+    for model in models:
+        model.lm_head.weight.register_hook(
+            lambda gradient: gradient * (torch.arange(len(gradient)) > 6)[:, None]
+        )
+    got = runs.train(models[0], tmp_path, dataset=rows, shuffle=False)
+    runs.assert_same_steps(got, reference.train(models[1], rows, max_steps=4, learning_rate=1e-2))
 
 
 def test_a_cap_that_no_config_names_is_found_by_the_probe(tiny, tmp_path, caplog):

@@ -86,23 +86,6 @@ class Body:
         finally:
             config._attn_implementation = own
 
-    @contextmanager
-    def sparse_lookup(self) -> Iterator[None]:
-        """Where the head shares the embedding, add the lookup's few rows to the head's gradient.
-
-        Otherwise each micro-batch fills and adds a second matrix of the vocabulary's size.
-        """
-        lookup, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        tied = type(lookup) is nn.Embedding and type(head) is nn.Linear and head.weight is lookup.weight
-        if not tied or lookup.sparse:
-            yield
-            return
-        lookup.sparse = True
-        try:
-            yield
-        finally:
-            lookup.sparse = False
-
     def states(self, inputs: Inputs) -> Tensor:
         """[N, width] for a language model, fp32 [S, classes] for a classifier."""
         self.balance_losses = []

@@ -23,6 +23,7 @@ from crosstune_torch.network import Network, load_network
 from crosstune_torch.optimizer import Updater
 from crosstune_torch.products import keep_few_kernels
 from crosstune_torch.tensors import placed_like
+from crosstune_torch.tied import sparse_lookup
 
 T = TypeVar("T")
 
@@ -92,7 +93,7 @@ class TorchEngine:
             self._training(seed, checkpoints),
             body.running(inputs),
             lean.using(self._network.lean_forwards),
-            body.sparse_lookup() if on_cpu and self._cluster.processes == 1 else nullcontext(),
+            sparse_lookup(body.model) if on_cpu and self._cluster.processes == 1 else nullcontext(),
             self._network.placement.accumulating(last=last) as run,
         ):
             run(work).backward()
