@@ -72,7 +72,7 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
         and all(each.is_cpu and each.dtype == torch.float32 for each in (x, weight))
         and x.numel() * len(weight) >= LEAST_MULTIPLICATIONS
         and (x.is_contiguous() or len(weight) >= LEAST_COLUMNS)
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
 
