@@ -47,7 +47,7 @@ arguments = parser.parse_args()
 with tempfile.TemporaryDirectory() as folder:
     tiny_model(folder, **({} if arguments.tiny else LLAMA_1B))
     if arguments.tiny:
-        job = Job(peer="transformers", model=folder, batch_size=32, steps=3)
+        job = Job(peer="transformers", model=folder, batch_size=32, steps=3, warm_steps=1)
     else:
         job = Job(peer="transformers", model=folder, batch_size=256, steps=16, warm_steps=6, precision="bf16")
     rows = random_rows(job.steps * job.batch_size, 200 if arguments.tiny else LLAMA_1B["vocab_size"])

@@ -31,6 +31,10 @@ class Job:
     template: str | None = None
     shuffle: bool = False
 
+    def __post_init__(self) -> None:
+        if self.steps <= self.warm_steps:
+            raise ValueError(f"{self.warm_steps} warm steps leave none of {self.steps} to time.")
+
     def chat_template(self) -> str | None:
         if self.template is None:
             return None
