@@ -122,7 +122,7 @@ EASYDEL = [
     {"attention": "sdpa", "rows": 4, "max_length": 512, "packing": True},
     {"attention": "vanilla", "rows": 8, "max_length": 384},
 ]
-"""EasyDeL's settings for GSM8K, the fastest first. A step is `rows` padded or packed to `max_length`."""
+"""EasyDeL's settings for GSM8K, the default first. A step is `rows` padded or packed to `max_length`."""
 _PAIRS = [
     {"micro_batch": 1, "torch_compile": True},
     {"micro_batch": 1},
