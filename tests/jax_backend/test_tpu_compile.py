@@ -4,12 +4,10 @@ import importlib.util
 import socket
 
 import pytest
-from transformers import AutoConfig
 
 from crosstune import UserError
-from crosstune.backend import Lora, ModelSpec
 from crosstune_jax import backend, cluster, topology
-from tests.jax_backend.cases import make_task
+from tests.jax_backend.tpu_steps import KERNELS, SMALL, TASKS, task_for
 
 pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason='needs libtpu: pip install ".[tpu]"'),
@@ -18,8 +16,6 @@ pytestmark = [
         reason="loads libtpu only where there is no network: run under `unshare -n`",
     ),
 ]
-SMALL = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2, "vocab_size": 4096}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 
 
 @pytest.fixture(autouse=True)
@@ -27,27 +23,14 @@ def quick_compiles():
     """Memory figures mean something only with the compiler's usual optimisations."""
 
 
-def task_for(family="llama", lora=None, sizes=SMALL, **options):
-    spec = ModelSpec(config=AutoConfig.for_model(family, **sizes), lora=lora)
-    return make_task(spec, **{"precision": "bf16", "devices": None, "micro_batch_tokens": 1024, **options})
-
-
-@pytest.mark.parametrize(
-    "task",
-    [
-        task_for(),
-        task_for("gemma2", mesh={"fsdp": 2, "tensor": 2}, sizes={**SMALL, "sliding_window": 256}),
-        task_for(lora=Lora(rank=8, alpha=16), mesh={"data": 2, "fsdp": 2}, sizes={**SMALL, "head_dim": 64}),
-    ],
-    ids=["data", "windows and caps on fsdp x tensor", "lora on data x fsdp"],
-)
+@pytest.mark.parametrize("task", TASKS.values(), ids=TASKS)
 def test_the_step_compiles_for_a_v5e_slice_with_the_splash_kernel(task):
     devices, memory = topology.described_devices("v5e:2x2")
     step, _ = backend.outline_step(
         task, cluster.describe(devices, task.options, memory), devices, present=False
     )
     compiled = topology.lower(step, task.options, 1024)[0].compile().as_text()
-    for kernel in ("splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
+    for kernel in KERNELS:
         assert kernel in compiled
 
 
