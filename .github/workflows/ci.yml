@@ -22,3 +22,5 @@ jobs:
       # The TPU tests run in a network namespace of their own, which Ubuntu lets only root make.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run
+        env:
+          REQUIRE_LIBTPU: "1"
