@@ -3,6 +3,7 @@ import pytest
 from crosstune import Chat, Example, UserError
 from crosstune.encoding import report
 from crosstune.testing import tiny_tokenizer
+from tests import reference, runs
 
 CHAT = [
     {"role": "user", "content": "Two and two?"},
@@ -34,6 +35,24 @@ def test_each_turn_is_learned_with_its_reasoning_after_the_served_prompt(encode,
     assert split.targets == [[thought] for thought in THOUGHTS]
     assert split.texts == [served(qwen3, CHAT[:1]) + THOUGHTS[0], served(qwen3, CHAT[:3]) + THOUGHTS[1]]
     assert "Add them." not in split.texts[1]
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_training_equals_the_reference_on_the_served_turns(backend, share, qwen3, tiny, tmp_path):
+    rows = []
+    for before, thought in zip((CHAT[:1], CHAT[:3]), THOUGHTS, strict=True):
+        prompt, turn = (
+            qwen3.encode(text, add_special_tokens=False) for text in (served(qwen3, before), thought)
+        )
+        rows.append({"input_ids": prompt + turn, "labels": [-100] * len(prompt) + turn})
+    expected = reference.train(reference.load(tiny), rows, max_steps=3, learning_rate=1e-2)
+
+    split = {"dataset": [{"messages": CHAT}], "chat_template": qwen3.chat_template, "split_turns": True}
+    got = runs.train(tiny, tmp_path, backend, max_steps=3, share_prefixes=share, **split)
+    runs.assert_same_steps(got, expected)
+    if backend == "torch":  # jax also counts the padding of its bucket.
+        unshared = sum(len(row["input_ids"]) - 1 for row in rows)
+        assert (got[0]["computed_tokens"] < unshared) == share
 
 
 def test_a_history_that_reads_differently_once_answered_stays_as_served(encode, tokenizer, chat):
