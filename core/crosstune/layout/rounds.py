@@ -35,6 +35,13 @@ class LayoutOptions(Options):
     share_prefixes: Literal["auto"] | bool = option(
         default="auto", help="Compute once a prefix that several sequences of a step share.", alters_run=False
     )
+    sampling_memory_gb: Literal["auto"] | float = option(
+        default="auto",
+        help="For the keys, values and states of replies in progress, on each device.",
+        above=0,
+        alters_run=False,
+        yields=True,
+    )
     collator: object = option(
         default=None,
         help="A registered collator, by name or as {name, options}. Default: the backend's.",
