@@ -38,6 +38,16 @@ ENTRIES = {
     },
 }
 
+REWARDS = {
+    "exact_match": "text:ExactMatch",
+    "regex": "text:Regex",
+    "valid_json": "text:valid_json",
+    "final_number": "maths:FinalNumber",
+    "math": "maths:Math",
+    "tool_call_match": "tool_calls:ToolCallMatch",
+}
+"""A plugin's reward of the same name is used in place of any of these."""
+
 COMMANDS = {
     "Before a run": {
         "doctor": "Check this machine: versions, backends, devices and plugins.",
@@ -51,7 +61,7 @@ COMMANDS = {
         "report": "Write one HTML file that shows and compares runs.",
     },
     "Using a model": {
-        "generate": "Stream a model's reply to a prompt.",
+        "generate": "Reply to a prompt, or to each row of a file.",
         "predict": "Print a classifier's label for each row of a file.",
         "export": "Turn a checkpoint or an adapter into a plain Hugging Face folder.",
     },
@@ -79,6 +89,8 @@ def register(registry: type[Registry]) -> None:
         for name, about in commands.items():
             reference = f"crosstune.cli.{name.replace('-', '_')}:command"
             registry.do_register("command", reference, name, {"help": about, "topic": topic}, yields=True)
+    for name, reference in REWARDS.items():
+        registry.do_register("reward", f"crosstune.rewards.{reference}", name, yields=True)
     for category, references in ENTRIES.items():
         for name, reference in references.items():
             # These collators take transformers' list of features, and so set targets and not shapes.

@@ -66,12 +66,10 @@ class Plugins:
         self.discover()
         modules = []
         for name in names:
-            is_file = name.endswith(".py")
-            if is_file and not Path(name).is_file():
+            if name.endswith(".py") and not Path(name).is_file():
                 raise UserError(f"The plugin file {name} does not exist. Check `plugins`.")
-            importer = partial(_import_file, Path(name)) if is_file else partial(_import, name)
             try:
-                module = self._load(name, importer)
+                module = self._load(name, partial(import_named, name))
             except (Exception, SystemExit) as error:
                 cause = f"{type(error).__name__}: {error}"
                 raise UserError(f"The plugin {name} failed to load: {cause}") from error
@@ -109,6 +107,11 @@ class Plugins:
                 manager.check_pending()
                 manager.hook.register(registry=self.registry)
         return module
+
+
+def import_named(name: str) -> ModuleType:
+    """Import a `.py` file, or a module."""
+    return _import_file(Path(name)) if name.endswith(".py") else _import(name)
 
 
 def with_commands() -> set[str]:
