@@ -9,6 +9,7 @@ from crosstune.backend.engine import (
     Engine,
     EngineOptions,
     Footprint,
+    SamplingEngine,
     Task,
     Tensor,
     Totals,
@@ -30,18 +31,27 @@ from crosstune.models.room import check_room
 from crosstune.models.spec import ModelSpec
 from crosstune.models.targets import PREFIX as ADAPTER_PREFIX
 from crosstune.models.weights import write_weights
+from crosstune.sampling.choice import Chooser, Draws
+from crosstune.sampling.decoder import Decoder, DecoderSizes
+from crosstune.sampling.passes import Pass, Visits
+from crosstune.sampling.spans import PAGE
 
 __all__ = [
     "ADAPTER_PREFIX",
     "ADAPTER_ROWS",
     "EXPERT_TOKENS",
+    "PAGE",
     "SHARED_FAMILIES",
     "Adapter",
     "Backend",
     "BalancingEngine",
     "Batch",
     "Budget",
+    "Chooser",
     "Cluster",
+    "Decoder",
+    "DecoderSizes",
+    "Draws",
     "Engine",
     "EngineOptions",
     "Footprint",
@@ -50,12 +60,15 @@ __all__ = [
     "Modules",
     "Objective",
     "ParameterLora",
+    "Pass",
     "Reading",
     "Sample",
+    "SamplingEngine",
     "Task",
     "Tensor",
     "TokenSequence",
     "Totals",
+    "Visits",
     "build_batch",
     "cache_home",
     "check_room",

@@ -14,6 +14,7 @@ from crosstune.layout.memory import Budget
 from crosstune.layout.rounds import LayoutOptions
 from crosstune.models.adapter import Adapter
 from crosstune.models.spec import ModelSpec
+from crosstune.sampling.decoder import Decoder
 
 Tensor = NDArray[Any]
 Totals = dict[str, Tensor]
@@ -193,6 +194,16 @@ class BalancingEngine(Protocol):
         """With `balance` [experts], add to `totals["loss"]` its product with the router's probabilities,
         summed over tokens and layers, and give that term as `totals["aux_loss"]` too.
         """
+
+
+class SamplingEngine(Protocol):
+    """What the feature `batched_sampling` adds to an engine."""
+
+    def why_no_decoder(self) -> str | None:
+        """Why this model has to go through `generate`; None if it doesn't."""
+
+    def decoder(self) -> Decoder:
+        """A new one, on the engine's own weights."""
 
 
 class Backend(Protocol):

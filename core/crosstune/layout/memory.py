@@ -38,6 +38,17 @@ def state_bytes(parameters: int, trainable: int, precision: str) -> int:
     return 16 * trainable + (2 if precision == "bf16" else 4) * (parameters - trainable)
 
 
+def sampling_bytes(gigabytes: Literal["auto"] | float, state_bytes: int, device_memory: int | None) -> int:
+    """By default a sampler's cache gets the place of a step's activations, which are never there with it."""
+    return _activation_ceiling(state_bytes, device_memory) if gigabytes == "auto" else int(gigabytes * GIB)
+
+
+def _activation_ceiling(state_bytes: int, device_memory: int | None) -> int:
+    if device_memory is None:
+        return CPU_CEILING
+    return max(0, int(ACCELERATOR_SHARE * (device_memory - state_bytes)))
+
+
 def layer_setting(text_config: Any, name: str) -> int | None:
     """A size that may differ from layer to layer, at its largest."""
     varies = name in (getattr(text_config, "per_layer_attributes", None) or ())
@@ -82,10 +93,8 @@ def plan_budget(
     kept = layers * layer_bytes + delta_layers * delta_bytes
     checkpointed = layers * 4 * width + 2 * (layer_bytes + delta_bytes)
 
-    if device_memory is None:
-        aim, ceiling = CPU_ACTIVATIONS, CPU_CEILING
-    else:
-        aim = ceiling = max(0, int(ACCELERATOR_SHARE * (device_memory - state_bytes)))
+    ceiling = _activation_ceiling(state_bytes, device_memory)
+    aim = CPU_ACTIVATIONS if device_memory is None else ceiling
     above = {"auto": ceiling // kept, True: 0, False: None}[gradient_checkpointing]
     stretch_tokens = 0
     if micro_batch_tokens == "auto":
