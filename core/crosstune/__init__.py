@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from crosstune.run.learner import Learner
     from crosstune.run.options import TrainerConfig
     from crosstune.run.run import Run
-    from crosstune.run.sampling import Reply
+    from crosstune.sampling.rollout import Reply
     from crosstune.trainers.base import Trainer
     from crosstune.trainers.sft import SFTConfig, SFTTrainer
 
@@ -38,7 +38,7 @@ _HOMES = {
     "run.options": ["TrainerConfig"],
     "run.learner": ["Learner"],
     "run.run": ["Run"],
-    "run.sampling": ["Reply"],
+    "sampling.rollout": ["Reply"],
     "monitor.events": ["StepResult"],
     "trainers.base": ["Trainer"],
     "trainers.sft": ["SFTConfig", "SFTTrainer"],

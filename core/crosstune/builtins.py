@@ -62,6 +62,7 @@ COMMANDS = {
     },
     "Using a model": {
         "generate": "Reply to a prompt, or to each row of a file.",
+        "chat": "Talk to a model in the terminal.",
         "predict": "Print a classifier's label for each row of a file.",
         "export": "Turn a checkpoint or an adapter into a plain Hugging Face folder.",
     },

@@ -9,7 +9,7 @@ from flax import nnx
 import crosstune_jax
 from crosstune import UserError
 from crosstune.backend import Lora, ModelSpec, Objective
-from crosstune_jax import backend, generate, plugin
+from crosstune_jax import backend, decoder, generate, plugin
 from crosstune_jax.programs import memory_errors
 from tests.jax_backend import reference
 from tests.jax_backend.cases import (
@@ -161,7 +161,7 @@ def test_dropout_follows_the_seed_and_is_off_in_evaluation():
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "phi3", "qwen3_5_text", "gpt_oss", "gemma4"])
 def test_generation_gives_the_logits_of_a_whole_pass(family, tmp_path, monkeypatch):
     monkeypatch.setattr(generate, "SMALLEST_CACHE", 8)
-    monkeypatch.setattr(generate, "PROMPT_CHUNK", 4)
+    monkeypatch.setattr(decoder, "CPU_SHAPES", decoder.CPU_SHAPES._replace(prefill_tokens=(4,)))
     changes = {"max_position_embeddings": 19} if family == "gpt2" else {}
     if family == "phi3":
         scaling = {"type": "longrope", "short_factor": [1.0, 2.0], "long_factor": [3.0, 9.0]}

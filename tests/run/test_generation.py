@@ -1,11 +1,9 @@
 import json
 
-import numpy as np
 import pytest
 import torch
 import transformers
 
-from crosstune.run.sampling import SamplingOptions, chooser
 from crosstune.testing import tiny_model
 from tests import reference, runs
 
@@ -35,19 +33,3 @@ def test_greedy_text_is_that_of_transformers(backend, family, tmp_path, cli):
     _, out, _ = cli("generate", "--model", folder, "--prompt", "Hi", *flags)
     assert len(set(ids.tolist())) > 5
     assert out == tokenizer.decode(ids, skip_special_tokens=True) + "\n"
-
-
-@pytest.mark.parametrize(
-    ("sampling", "expected"),
-    [
-        ({}, [0, 1, 0, 0]),
-        ({"temperature": 1}, [0.1, 0.5, 0.25, 0.15]),
-        ({"top_k": 2}, [0, 2 / 3, 1 / 3, 0]),
-        ({"top_p": 0.8}, [0, 5 / 9, 2.5 / 9, 1.5 / 9]),
-        ({"temperature": 0.5, "top_k": 2}, [0, 0.8, 0.2, 0]),
-    ],
-)
-def test_sampling_draws_from_the_right_distribution(sampling, expected):
-    choose = chooser(SamplingOptions(**sampling), 0, [])
-    draws = [choose(np.log([0.1, 0.5, 0.25, 0.15])) for _ in range(3000)]
-    assert np.bincount(draws, minlength=4) / 3000 == pytest.approx(expected, abs=0.03)

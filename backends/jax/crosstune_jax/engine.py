@@ -8,9 +8,10 @@ import numpy as np
 
 from crosstune import UserError
 from crosstune.backend import Adapter, Batch, Budget, EngineOptions, Footprint, Tensor, Totals, check_room
-from crosstune_jax import generate
 from crosstune_jax.collator import stack
 from crosstune_jax.cpu import tuning
+from crosstune_jax.decoder import JaxDecoder
+from crosstune_jax.generate import generate
 from crosstune_jax.models.model import Model
 from crosstune_jax.programs import Programs, memory_errors
 from crosstune_jax.step import Counting, Step
@@ -98,17 +99,13 @@ class JaxEngine:
         if self.native.lm_head is None:
             raise UserError("A classifier can't generate text. Use `crosstune predict`.")
         self._check(np.array(prompt), len(prompt))
+        return generate(self.native.architecture, self.decoder(), prompt, limit, choose)
 
-        def new_cache(capacity: int) -> Any:
-            with self._programs.running():
-                return self._programs.empty_cache(capacity)
+    def why_no_decoder(self) -> None:
+        """Every family has one."""
 
-        def extend(*arguments: Any) -> Any:
-            state = self._step.state()
-            with self._programs.running():
-                return jax.block_until_ready(self._programs.extend(state.trained | state.fixed, *arguments))
-
-        return generate.generate(self.native, new_cache, extend, prompt, limit, choose)
+    def decoder(self) -> JaxDecoder:
+        return JaxDecoder(self._step, self._programs)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self.native.tensors()
@@ -147,14 +144,11 @@ class JaxEngine:
     def _on_devices(self, batches: Sequence[Batch]) -> Batch:
         batch = stack(batches, self._step.multiple)
         self._check(np.append(batch.input_ids, batch.target_ids), batch.position_ids.max() + 1)
-        return batch.map(self._by_replica)
+        return batch.map(self._programs.to_replicas)
 
     def _token_counts(self, batches: Sequence[Batch], stacked: Batch) -> jax.Array:
         padded = [np.pad(b.token_counts(), (0, stacked.sizes[0] - b.sizes[0])) for b in batches]
-        return self._by_replica(np.stack(padded))
-
-    def _by_replica(self, array: Tensor) -> jax.Array:
-        return jax.make_array_from_callback(array.shape, self._programs.by_replica, array.__getitem__)
+        return self._programs.to_replicas(np.stack(padded))
 
     def _check(self, ids: Tensor, length: int) -> None:
         """jax reads the nearest row when an index is out of range, and says nothing."""

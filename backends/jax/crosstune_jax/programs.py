@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from crosstune.backend import EngineOptions
-from crosstune_jax import generate
+from crosstune.backend import Chooser, Draws, EngineOptions, Tensor
 from crosstune_jax.cpu import tuning
+from crosstune_jax.mode import Mode
+from crosstune_jax.models.cached import empty_cache, extend
 from crosstune_jax.optimizer import Optimizer, shardings
 from crosstune_jax.sharding import REPLICAS
 from crosstune_jax.step import Step
@@ -31,11 +32,16 @@ class Programs:
         self.evaluate = jit(step.evaluate, out_shardings=whole)
         self.predict = jit(step.predict, out_shardings=whole)
         self.route = jit(step.route, out_shardings=whole)
-        empty_cache, extend = (
-            partial(f, step.model, step.dtype) for f in (generate.empty_cache, generate.extend)
-        )
-        self.empty_cache = jax.jit(empty_cache, static_argnums=0, out_shardings=whole)
-        self.extend = jax.jit(extend, donate_argnums=1, out_shardings=whole)
+        self.empty_cache = jax.jit(partial(empty_cache, step.model, step.dtype), static_argnums=(0, 1, 2))
+        mode = Mode(dtype=step.dtype)
+        self.extend = jit(partial(extend, step.model, mode), donate_argnums=1, static_argnums=5)
+        # Apart from the model, so that other rules of sampling compile only this.
+        self.choose = jit(_choose, static_argnums=0, out_shardings=whole)
+        self.first_row = jax.jit(lambda logits: logits[0, 0], out_shardings=whole)
+
+    def to_replicas(self, array: Tensor) -> jax.Array:
+        """Every process has the whole of `array` [R, ...], and places its own replicas' rows."""
+        return jax.make_array_from_callback(array.shape, self.by_replica, array.__getitem__)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -43,6 +49,10 @@ class Programs:
         precision = "highest" if self._step.dtype == jnp.float32 else None
         with memory_errors(), jax.set_mesh(self._step.mesh), jax.default_matmul_precision(precision):
             yield
+
+
+def _choose(choose: Chooser, logits: jax.Array, draws: Draws) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(partial(choose, xp=jnp, largest=lambda x, k: jax.lax.top_k(x, k)[0]))(logits, draws)
 
 
 @contextlib.contextmanager

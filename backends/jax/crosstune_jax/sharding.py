@@ -63,10 +63,14 @@ def weight_sharding(mesh: Mesh, label: Label, shape: Sequence[int]) -> NamedShar
 
 def by_replica(x: Array, *, last: str | None = None) -> Array:
     """Keep each of the R rows of `x` on its own replica, with the last dimension divided along `last`."""
+    return leading_axes(x, *[None] * (x.ndim - 2), last)
+
+
+def leading_axes(x: Array, *axes: str | None) -> Array:
+    """`by_replica`, with the dimensions after the rows divided along `axes`."""
     if not (sizes := _open_axes()):
         return x
-    spec = _row_spec(sizes, [None] * (x.ndim - 2) + [last], x.shape)
-    constrained: Array = jax.lax.with_sharding_constraint(x, spec)
+    constrained: Array = jax.lax.with_sharding_constraint(x, _row_spec(sizes, axes, x.shape[: len(axes) + 1]))
     return constrained
 
 
@@ -113,6 +117,6 @@ def _row_spec(sizes: Mapping[str, int], axes: Sequence[str | None], shape: Seque
     fitting = (
         a if a and a in sizes and n % sizes[a] == 0 else None for a, n in zip(axes, shape[1:], strict=True)
     )
-    # Generation has one row, which every replica computes.
+    # A single row is computed by every replica.
     rows = tuple(axis for axis in REPLICAS if axis in sizes) if shape[0] > 1 else ()
     return P(rows or None, *fitting)

@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import attrs
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from crosstune.backend import Batch, ModelSpec, position_offset
@@ -17,6 +17,7 @@ from crosstune_torch.attention.interface import IMPLEMENTATION, attending
 from crosstune_torch.attention.kernel import Kernel
 from crosstune_torch.experts import Routing
 from crosstune_torch.recurrent.mixer import Mixer, mixing
+from crosstune_torch.tensors import to_device
 
 Arguments = dict[str, Any]
 """Of a transformers model's `forward`."""
@@ -33,15 +34,7 @@ class Inputs:
 
     @classmethod
     def of(cls, batch: Batch, device: torch.device, passes: int | None = None) -> "Inputs":
-        def moved(array: Any) -> Tensor:
-            tensor = torch.from_numpy(array.astype(np.int64 if array.dtype.kind == "i" else array.dtype))
-            return (
-                tensor.pin_memory().to(device, non_blocking=True)
-                if device.type == "cuda"
-                else tensor.to(device)
-            )
-
-        return cls(batch, batch.map(moved), passes)
+        return cls(batch, batch.map(lambda array: to_device(array, device)), passes)
 
 
 @attrs.define(eq=False, slots=False)
@@ -71,14 +64,18 @@ class Body:
         if not self.is_flat(inputs):
             yield
             return
+        with self.with_our_attention(), mixing(self.mixers, inputs.host, inputs.device.input_ids.device):
+            yield
+
+    @contextmanager
+    def with_our_attention(self) -> Iterator[None]:
         config = self.model.config
         # Setting it on a config sets it on those inside too.
         inner = filter(None, (getattr(config, name, None) for name in config.sub_configs))
         own = [(each, each._attn_implementation) for each in (config, *inner)]
         config._attn_implementation = IMPLEMENTATION
         try:
-            with mixing(self.mixers, inputs.host, inputs.device.input_ids.device):
-                yield
+            yield
         finally:
             for each, name in own:
                 each._attn_implementation = name
@@ -95,7 +92,8 @@ class Body:
         # With a mask of ones, transformers doesn't go looking for packed sequences by itself.
         arguments["attention_mask"] = torch.ones_like(arguments["input_ids"], dtype=torch.bool)
         arguments["position_ids"] = batch.position_ids[None] + position_offset(self.model.config)
-        with attending(self.kernel, inputs.host, batch.input_ids.device, self.spec.causal):
+        kernel = partial(self.kernel, inputs.host, batch.input_ids.device, causal=self.spec.causal)
+        with attending(lambda window: kernel(window=window), self.spec.causal):
             yield arguments
 
     def each_sequence(self, inputs: Inputs) -> Iterator[Arguments]:

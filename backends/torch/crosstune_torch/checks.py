@@ -37,6 +37,18 @@ def require_close(got: Tensor, expected: Tensor, half: bool, reason: str, floor:
 
 
 @contextmanager
+def out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        text = str(error)
+        says_so = "can't allocate memory" in text or "out of memory" in text
+        if says_so or isinstance(error, torch.OutOfMemoryError):
+            raise MemoryError(text) from error
+        raise
+
+
+@contextmanager
 def on_text_alone(model: Any) -> Iterator[None]:
     """For a first call of the model's own forward pass. If that fails, no path is left."""
     try:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import array_api_compat.torch as xp
@@ -11,32 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosstune.backend import EXPERT_TOKENS, Batch, Cluster, Task, Totals, check_room
+from crosstune.backend import EXPERT_TOKENS, Batch, Cluster, DecoderSizes, Task, Totals, check_room
 from crosstune.backend import Tensor as Array
 from crosstune_torch.body import Inputs, sequence_starts
+from crosstune_torch.checks import attempt, out_of_memory
 from crosstune_torch.cluster import local_device
 from crosstune_torch.cpu import tuning
+from crosstune_torch.decoder import TorchDecoder
 from crosstune_torch.generate import decode
 from crosstune_torch.heads import Demand, Frozen, TokenHead
 from crosstune_torch.launcher import warn_of_short_grace
 from crosstune_torch.names import Naming
-from crosstune_torch.network import Network, load_network
+from crosstune_torch.network import Network, compute_dtype, load_network
 from crosstune_torch.optimizer import Updater
 from crosstune_torch.tensors import placed_like
 
 T = TypeVar("T")
-
-
-@contextmanager
-def out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        text = str(error)
-        says_so = "can't allocate memory" in text or "out of memory" in text
-        if says_so or isinstance(error, torch.OutOfMemoryError):
-            raise MemoryError(text) from error
-        raise
 
 
 class _Fixed(NamedTuple):
@@ -150,6 +140,26 @@ class TorchEngine:
                 return self._network.placement.infer(work)
 
         return decode(self._network.body.model, infer, prompt, limit, choose)
+
+    def why_no_decoder(self) -> str | None:
+        return self._proof if isinstance(self._proof, str) else None
+
+    def decoder(self) -> TorchDecoder:
+        decoder = self._new_decoder()
+        assert isinstance(self._proof, DecoderSizes)
+        decoder.sizes = self._proof
+        return decoder
+
+    @cached_property
+    @out_of_memory()
+    def _proof(self) -> DecoderSizes | str:
+        """What the probe of the decoder measured, or why it failed. Only a run that samples pays for it."""
+        found: list[DecoderSizes] = []
+        reason = attempt(lambda: found.append(self._new_decoder().prove()))
+        return next(filter(None, self._cluster.gather(reason)), None) or found[0]
+
+    def _new_decoder(self) -> TorchDecoder:
+        return TorchDecoder(self._network, self._cluster, self._device, compute_dtype(self._task.options))
 
     def weights(self) -> Iterator[tuple[str, Array]]:
         return self._naming.stored(self._tensors)

@@ -223,8 +223,12 @@ def _batch(body: Body, samples: list[Sample], *, share: bool = False) -> Batch:
 
 
 def _samples(body: Body) -> list[Sample]:
-    """Two sequences of ordinary tokens. In a tree, the second is the later branch."""
-    config = body.model.config.get_text_config()
-    candidates = np.linspace(config.vocab_size // 4, config.vocab_size // 2, SHARED + OTHER + OWN).astype(int)
-    ids = [i + 1 if i == getattr(config, "pad_token_id", None) else i for i in candidates.tolist()]
+    """Two sequences. In a tree, the second is the later branch."""
+    ids = ordinary_ids(body, SHARED + OTHER + OWN)
     return [sample_of(ids[: SHARED + OTHER]), sample_of(ids[:SHARED] + ids[-OWN:])]
+
+
+def ordinary_ids(body: Body, count: int) -> list[int]:
+    config = body.model.config.get_text_config()
+    candidates = np.linspace(config.vocab_size // 4, config.vocab_size // 2, count).astype(int)
+    return [i + 1 if i == getattr(config, "pad_token_id", None) else i for i in candidates.tolist()]

@@ -35,3 +35,9 @@ def placed_like(value: Tensor, model: Tensor) -> Tensor:
     if isinstance(model, DTensor):
         return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
     return value
+
+
+def to_device(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:
+    """Integers become indices. On CUDA the copy doesn't make the host wait."""
+    tensor = torch.from_numpy(array.astype(np.int64 if array.dtype.kind == "i" else array.dtype))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

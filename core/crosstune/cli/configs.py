@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from crosstune import api
+from crosstune.backend.choice import choose_backend
 from crosstune.cli.flags import parse_flags
 from crosstune.cli.help import exit_with_help, keys_text
 from crosstune.config.files import read_config, refuse_python_only
+from crosstune.registry import Registry
 from crosstune.run import as_trained
+from crosstune.run.options import TrainerConfig
 
 MODEL_KEYS = ("model", "backend", "precision", "trust_remote_code", "tokenizer", "chat_template", "seed")
 
@@ -24,6 +27,14 @@ def run_values(arguments: Sequence[str], command: str, about: str) -> dict[str, 
         keys = keys_text(api.trainer_class(values, needs_backend=False).config_class)
         exit_with_help(f"{command} [CONFIG] [--key value ...]", f"{about}\n{_KEYS}", keys)
     return values
+
+
+def in_several_processes(config: TrainerConfig, arguments: Sequence[str]) -> int | None:
+    """The exit status of the processes that `devices` needs, or None if this one is to do the work."""
+    if config.devices is None:
+        return None
+    status: int | None = Registry.create("backend", choose_backend(config.backend)).launch(config, arguments)
+    return status
 
 
 def trained_model_values(file: str | None, flags: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:

@@ -1,20 +1,33 @@
 """`crosstune generate`"""
 
-import sys
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from crosstune.backend.features import require_features
-from crosstune.cli.configs import MODEL_KEYS, trained_model_values
+import attrs
+
+from crosstune.cli.configs import MODEL_KEYS, in_several_processes
 from crosstune.cli.flags import take_options
 from crosstune.cli.help import keys_text, parse_arguments
+from crosstune.cli.replies import model_config, show, stream_reply
 from crosstune.config.schema import option, options
-from crosstune.console import printable
+from crosstune.data.examples import Chat
+from crosstune.data.formats.rows import view
+from crosstune.data.samples import SourceRow
+from crosstune.data.sources.entries import parse_entries
+from crosstune.data.sources.source import open_sources
+from crosstune.data.tokens.prompts import read_prompt
 from crosstune.errors import UserError
-from crosstune.run import as_trained
-from crosstune.run.sampling import SamplingOptions, as_spoken, growing_reply, prompt_tokens
-from crosstune.trainers.base import learner_for
+from crosstune.run.devices import connect
+from crosstune.run.learner import Learner
+from crosstune.run.plan import Plan
+from crosstune.run.sampling import SamplingOptions, as_spoken, prompt_tokens
+from crosstune.trainers.base import learner_for, plan_for
 from crosstune.trainers.sft import SFTConfig, SFTTrainer
+
+ABOUT = """\
+Streams the reply to --prompt. With --dataset, prints a JSON line for each reply, in the file's order:
+{"row", "text", "token_ids", "finish_reason"}. With a CONFIG, the model is that run's output."""
 
 
 @options
@@ -22,33 +35,71 @@ class GenerateOptions(SamplingOptions):
     """Prompt"""
 
     prompt: str | None = option(default=None, help="What the user says, or the text to continue.")
-    system: str | None = option(default=None, help="A system message.")
+    system: str | None = option(default=None, help="A system message. It replaces a row's own.")
     chat: Literal["auto"] | bool = option(
-        default="auto", help="Apply the chat template. auto: if the tokenizer has one."
+        default="auto", help="Send text as a user's message. auto: --prompt, if there is a chat template."
     )
+    n: int = option(default=1, help="Replies for each row of --dataset.", at_least=1)
 
 
-def command(arguments: Sequence[str]) -> None:
-    about = "Streams the reply. With a CONFIG, the model is that run's output."
-    keys = keys_text(GenerateOptions) + keys_text(SFTConfig, MODEL_KEYS)
-    file, flags = parse_arguments(arguments, "generate [CONFIG] --model DIR --prompt TEXT", about, keys)
+def command(arguments: Sequence[str]) -> int | None:
+    usage = "generate [CONFIG] --model DIR (--prompt TEXT | --dataset FILE)"
+    keys = keys_text(GenerateOptions)
+    keys += keys_text(SFTConfig, (*MODEL_KEYS, "dataset", "columns", "devices", "sampling_memory_gb"))
+    file, flags = parse_arguments(arguments, usage, ABOUT, keys, literal=["stop"])
     own = take_options(GenerateOptions, flags)
     if own.prompt is None:
-        raise UserError("Say what to reply to, with `--prompt TEXT`.")
-    config = SFTConfig(**trained_model_values(file, flags, as_trained.PROMPT_KEYS))
-    learner = learner_for(SFTTrainer(config), feeds=False)
-    plan, shown = learner.plan, ""
-    require_features(plan.config.backend, {"generation": "`generate`"})
-    prompt: Any = as_spoken(plan, own.prompt) if own.chat == "auto" else own.prompt
-    if own.chat is True or own.system is not None:
-        system = [] if own.system is None else [{"role": "system", "content": own.system}]
-        prompt = [*system, {"role": "user", "content": own.prompt}]
-    for reply in growing_reply(plan, learner.engine, prompt_tokens(plan, prompt), own, [plan.config.seed]):
-        if not reply.text.endswith("\ufffd"):  # A character may take several tokens.
-            _print(reply.text[len(shown) :])
-            shown = reply.text
-    _print(reply.text[len(shown) :] + "\n")
+        if flags.get("dataset") is None:
+            raise UserError("Say what to reply to, with `--prompt TEXT` or `--dataset FILE`.")
+        return _reply_to_rows(model_config(file, flags, ["columns"]), own, arguments)
+    if own.n > 1:
+        raise UserError("`--prompt` gets one reply. For several, put it in a file and use `--dataset`.")
+    learner = learner_for(SFTTrainer(model_config(file, flags)), feeds=False)
+    prompt = as_spoken(learner.plan, own.prompt) if own.chat == "auto" else own.prompt
+    stream_reply(learner, _addressed(read_prompt(prompt, {}), own), own, learner.config.seed)
+    return None
 
 
-def _print(text: str) -> None:
-    print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+def _reply_to_rows(config: SFTConfig, own: GenerateOptions, arguments: Sequence[str]) -> int | None:
+    if (status := in_several_processes(config, ["generate", *arguments])) is not None:
+        return status
+    devices = connect(config)
+    plan = plan_for(SFTTrainer(config), devices, feeds=False)
+    prompts = {number: _row_prompt(plan, row, own) for number, row in _numbered_rows(config)}
+    learner, numbers = Learner(plan, devices), list(prompts)
+    rollouts = learner.sampler.rollouts(prompts.values(), own, n=own.n, seed=config.seed)
+    for rollout in learner.sampler.finished(rollouts, own):
+        (reply,) = rollout.turns
+        line = {"row": numbers[rollout.index], "text": reply.text, "token_ids": reply.token_ids}
+        show(learner, json.dumps(line | {"finish_reason": reply.finish_reason}, ensure_ascii=False) + "\n")
+    return None
+
+
+def _numbered_rows(config: SFTConfig) -> Iterator[tuple[int, SourceRow]]:
+    """A row keeps its number when earlier ones are filtered out. Numbers go on from one file to the next."""
+    number = -1
+    for source in open_sources(parse_entries(config.dataset), config, "dataset", evaluation=False):
+        first = number + 1
+        for row in source.rows():
+            yield (number := first + row.index), row
+
+
+def _row_prompt(plan: Plan, row: SourceRow, own: GenerateOptions) -> list[int]:
+    try:
+        content = _addressed(read_prompt(view(row), {}), own)
+    except UserError as error:
+        raise UserError(f"{row.place}: {error}") from error
+    return prompt_tokens(plan, content, f"The prompt of {row.place}")
+
+
+def _addressed(content: str | Chat | list[int], own: GenerateOptions) -> Any:
+    """`content` after `--chat` and `--system`."""
+    if own.chat is not True and own.system is None:
+        return content
+    if isinstance(content, list):
+        raise UserError("Token ids can't take `--chat` or `--system`. Remove those, or give text.")
+    chat = Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content
+    if own.system is None:
+        return chat
+    others = chat.messages[1:] if chat.messages[0]["role"] == "system" else chat.messages
+    return attrs.evolve(chat, messages=[{"role": "system", "content": own.system}, *others])

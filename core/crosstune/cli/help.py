@@ -20,6 +20,7 @@ EXAMPLES = {
     "plan": "config.yaml --devices 8",
     "verify": f"{_MODEL} --dataset chats.jsonl",
     "generate": '--model trainer_output --prompt "Name three rivers."',
+    "chat": '--model trainer_output --system "Answer briefly."',
     "predict": "--model trainer_output --dataset tickets.csv",
     "export": "trainer_output/checkpoint-500 --output-dir merged",
     "report": "runs/full runs/lora --output comparison.html",
@@ -75,10 +76,10 @@ def choices(kind: Any) -> list[str]:
 
 
 def parse_arguments(
-    arguments: Sequence[str], usage: str, about: str, keys: str = ""
+    arguments: Sequence[str], usage: str, about: str, keys: str = "", literal: Sequence[str] = ()
 ) -> tuple[str | None, dict[str, Any]]:
     """A command's leading file and its flags. `--help` prints the other arguments, and exits."""
-    file, flags = parse_flags(arguments)
+    file, flags = parse_flags(arguments, literal)
     if flags.pop("help", False):
         exit_with_help(usage, about, keys)
     return file, flags

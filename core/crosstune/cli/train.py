@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from crosstune import api
-from crosstune.backend.choice import choose_backend
-from crosstune.cli.configs import run_values
-from crosstune.registry import Registry
+from crosstune.cli.configs import in_several_processes, run_values
 
 ABOUT = "Trains, and writes output_dir. `--trainer NAME --help` lists that trainer's keys too."
 
@@ -13,9 +11,7 @@ ABOUT = "Trains, and writes output_dir. `--trainer NAME --help` lists that train
 def command(arguments: Sequence[str]) -> int | None:
     values = run_values([word for word in arguments if word != "--debug"], "train", ABOUT)
     trainer = api.make_trainer(None, values)
-    if trainer.config.devices is not None:
-        backend = Registry.create("backend", choose_backend(trainer.config.backend))
-        if (status := backend.launch(trainer.config, ["train", *arguments])) is not None:
-            return int(status)
+    if (status := in_several_processes(trainer.config, ["train", *arguments])) is not None:
+        return status
     trainer.train()
     return None

@@ -30,7 +30,9 @@ from crosstune.run.output import Writer
 from crosstune.run.plan import Plan, takes_features
 from crosstune.run.processes import everywhere, on_all
 from crosstune.run.reference import References, with_references
-from crosstune.run.sampling import Reply, SamplingOptions, sample_replies
+from crosstune.run.sampling import Sampler, SamplingOptions
+from crosstune.sampling.responses import Respond
+from crosstune.sampling.rollout import Reply
 from crosstune.storage.base_digest import warn_of_changed_base
 from crosstune.storage.store import open_store
 
@@ -83,6 +85,7 @@ class Learner:
             share=config.share_prefixes if has_trees and not plan.why_no_trees else False,
         )
         self.writer = Writer(plan, self.engine, self.cluster)
+        self.sampler = Sampler(plan, self.engine, self.cluster)
         self.references = References() if stores_reference else None
         """The feeds' log-probabilities before training, if they are needed and there is no new adapter."""
         self.position = Position()
@@ -145,14 +148,28 @@ class Learner:
         top_p: float = 1.0,
         stop: str | Sequence[str] = (),
         seed: int = 0,
+        *,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
     ) -> list[list[Reply]]:
         """`n` replies for each prompt: messages, plain text, token ids, or a row without its last reply."""
-        require_features(self.config.backend, {"generation": "`sample`"})
-        options = SamplingOptions(
-            max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k or None, top_p=top_p
-        )
-        with explaining_memory(self.config):
-            return sample_replies(self.plan, self.engine, prompts, options, n=n, stop=stop, seed=seed)
+        rules = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "stop": stop}
+        rules |= {"max_new_tokens": max_new_tokens, "repetition_penalty": repetition_penalty}
+        return [
+            [turns[0] for turns in group] for group in self.converse(prompts, None, n=n, seed=seed, **rules)
+        ]
+
+    def converse(
+        self, prompts: Iterable[Any], respond: Respond | None, *, n: int = 1, seed: int = 0, **rules: Any
+    ) -> list[list[list[Reply]]]:
+        """As `sample`, with its keywords, but each of a prompt's `n` rollouts is a list of turns.
+
+        After a turn that stops, `respond` gives the ids that come before the next, or None if none follows.
+        """
+        options = SamplingOptions(**{"temperature": 1.0, **rules, "top_k": rules.get("top_k") or None})
+        rollouts = self.sampler.rollouts(prompts, options, n=n, seed=seed, has_turns=respond is not None)
+        turns = [each.turns for each in self.sampler.finished(rollouts, options, respond)]
+        return [turns[at : at + n] for at in range(0, len(turns), n)]
 
     def save(self, output_dir: str | Path) -> None:
         """Write the model, or with LoRA the adapter, as `train` leaves it in its `output_dir`."""

@@ -1,20 +1,32 @@
-"""Generates text. The engine gives logits; tokens are chosen here, the same way for every backend."""
+"""From prompts to replies: reads the prompts, sets what stops them, and runs them the fastest right way."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, cast
 
 import attrs
-import numpy as np
 
-from crosstune.backend.engine import Engine, Tensor
-from crosstune.config.schema import Options, option, options
+from crosstune.backend.engine import Cluster, Engine, SamplingEngine
+from crosstune.backend.features import features, require_features
+from crosstune.config.schema import Options, option, options, own_value
+from crosstune.console import activity
 from crosstune.data.examples import Chat
 from crosstune.data.tokens.prompts import read_prompt
 from crosstune.data.tokens.tokenizer import decode, end_of_turn_ids, prompt_ids
 from crosstune.errors import UserError
+from crosstune.layout.memory import sampling_bytes
 from crosstune.models.configs import position_limit
 from crosstune.run.plan import Plan
+from crosstune.run.processes import on_all, on_main
+from crosstune.sampling.choice import Chooser
+from crosstune.sampling.one_by_one import one_by_one
+from crosstune.sampling.responses import Respond, Responses
+from crosstune.sampling.rollout import Reply, Rollout, Stops
+from crosstune.sampling.scheduler import in_batches
+
+logger = logging.getLogger(__name__)
 
 
 @options
@@ -23,30 +35,146 @@ class SamplingOptions(Options):
 
     max_new_tokens: int = option(default=256, help="The longest reply.", at_least=1)
     temperature: float | None = option(
-        default=None, help="0 is greedy. Default: 0, or 1 if `top_k` or `top_p` is set.", at_least=0
+        default=None, help="0 is greedy. Default: 0, or 1 if `top_k`, `top_p` or `min_p` is set.", at_least=0
     )
     top_k: int | None = option(default=None, help="Sample from this many likeliest tokens.", at_least=1)
     top_p: float | None = option(
         default=None, help="Sample from the fewest tokens that hold this much probability.", above=0
     )
+    min_p: float = option(
+        default=0.0, help="Leave out tokens below this share of the likeliest's chance.", at_least=0, below=1
+    )
     repetition_penalty: float = option(default=1.0, help="Above 1, makes seen tokens less likely.", above=0)
+    stop: tuple[str, ...] = option(default=(), help="Texts that end a reply, and are left out of it.")
 
     @property
-    def effective_temperature(self) -> float:
-        if self.temperature is not None:
-            return self.temperature
-        return 0.0 if self.top_k is None and self.top_p is None else 1.0
+    def chooser(self) -> Chooser:
+        usual = 1.0 if self.top_k or self.top_p or self.min_p else 0.0
+        return Chooser(
+            temperature=usual if self.temperature is None else self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p or 1.0,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+        )
 
 
-@attrs.frozen(eq=False)
-class Reply:
-    text: str
-    """Without the token or the text that stopped it."""
-    token_ids: list[int]
-    """With the token that stopped it."""
-    logprobs: Tensor
-    """One for each token, at the sampling temperature (1 when greedy), before top-k and top-p."""
-    finish_reason: Literal["stop", "length"]
+@attrs.define(eq=False)
+class Sampler:
+    """Its methods are collective: every process gives the same prompts, and gets the same replies."""
+
+    _plan: Plan
+    _engine: Engine
+    _cluster: Cluster
+    _said: set[str] = attrs.Factory(set)
+
+    def rollouts(
+        self, prompts: Iterable[Any], options: SamplingOptions, *, n: int, seed: int, has_turns: bool = False
+    ) -> list[Rollout]:
+        """`n` for each prompt, not yet begun. So every prompt is checked before the first is answered."""
+        plan = self._plan
+        require_features(plan.config.backend, {"generation": "Sampling"})
+        if isinstance(prompts, str | Mapping):
+            raise UserError("Give a list of prompts. For one, write `[prompt]`.")
+        if n < 1 or seed < 0 or "" in options.stop:
+            raise UserError("`n` must be at least 1, `seed` at least 0, and no text in `stop` may be empty.")
+        stops, (limit, hard) = _stops(plan, options.stop), position_limit(plan.model_config)
+        tokenised: list[list[int]] = []
+
+        def read() -> int:
+            tokenised.extend(prompt_tokens(plan, each, f"Prompt {i}") for i, each in enumerate(prompts))
+            return hash((n, seed, *(hash(tuple(ids)) for ids in tokenised)))
+
+        if len(set(on_all(self._cluster, read))) > 1:
+            raise UserError("The processes gave different prompts or seeds. Give each all of the prompts.")
+        return [
+            Rollout(
+                prompt=ids,
+                index=index,
+                number=number,
+                seed=seed,
+                room=min(options.max_new_tokens, limit - len(ids)) if hard else options.max_new_tokens,
+                stops=stops,
+                has_turns=has_turns,
+            )
+            for index, ids in enumerate(tokenised)
+            for number in range(n)
+        ]
+
+    def run(
+        self, rollouts: Sequence[Rollout], options: SamplingOptions, respond: Respond | None = None
+    ) -> Iterator[list[Rollout]]:
+        """Run them to their ends. Yields those that have changed, as they do."""
+        plan, cluster, choose = self._plan, self._cluster, options.chooser
+        slow = self._one_at_a_time(rollouts)
+        responses = Responses(partial(self._response, respond), partial(on_main, cluster))
+        with contextlib.closing(responses), _explaining_memory():
+            if fast := [each for each in rollouts if each not in slow]:
+                gigabytes = own_value(plan.config, "sampling_memory_gb")
+                memory = sampling_bytes(gigabytes, self._engine.budget.state_bytes, cluster.device_memory)
+                decoder = cast(SamplingEngine, self._engine).decoder()
+                yield from in_batches(
+                    decoder, fast, choose, responses, replicas=cluster.replicas, memory=memory
+                )
+            for rollout in (each for each in rollouts if each in slow):
+                yield from one_by_one(self._engine.generate, rollout, choose, responses)
+
+    def finished(
+        self, rollouts: Sequence[Rollout], options: SamplingOptions, respond: Respond | None = None
+    ) -> Iterator[Rollout]:
+        """Each rollout in order, once it has ended, with a display of the progress."""
+        given = 0
+        with activity("Sampling", "replies", len(rollouts)) as shown:
+            for changed in self.run(rollouts, options, respond):
+                shown.done += sum(each.status == "done" for each in changed)
+                while given < len(rollouts) and rollouts[given].status == "done":
+                    yield rollouts[given]
+                    given += 1
+
+    def _one_at_a_time(self, rollouts: Sequence[Rollout]) -> set[Rollout]:
+        backend, threshold = self._plan.config.backend, self._plan.spec.rope_threshold
+        if "batched_sampling" not in features(backend):
+            reason: str | None = f"the backend {backend} has no batched sampling"
+        else:
+            reason = cast(SamplingEngine, self._engine).why_no_decoder() if rollouts else None
+        slow = {r for r in rollouts if reason or (threshold and len(r.prompt) + r.room > threshold + 1)}
+        message = (
+            f"Replies are made one at a time with the model's own cache, which is slower: {reason}."
+            if reason
+            else f"Replies that may pass {threshold} tokens, where RoPE changes, are made one at a time."
+        )
+        if slow and message not in self._said:
+            self._said.add(message)
+            logger.info("%s", message)
+        return slow
+
+    def _response(self, respond: Respond | None, index: int, number: int, reply: Reply) -> list[int] | None:
+        ids = respond(index, number, reply) if respond else None
+        if ids is None:
+            return None
+        if isinstance(ids, str):
+            raise UserError("`respond` gave a text. It must give token ids, or None to end the rollout.")
+        return _known_ids(self._plan, list(map(int, ids)), f"The response for prompt {index}")
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise UserError(
+            f"Out of memory while sampling ({cause}). Lower `sampling_memory_gb`, which doesn't change the "
+            "replies, or ask for fewer new tokens."
+        ) from error
+
+
+def _stops(plan: Plan, texts: Sequence[str]) -> Stops:
+    """A special token leaves no text, so one that is named as a stop is known by its id."""
+    named = [
+        i for i, token in plan.tokenizer.added_tokens_decoder.items() if token.special and str(token) in texts
+    ]
+    return Stops({*stop_ids(plan), *named}, texts, partial(decode, plan.tokenizer))
 
 
 def stop_ids(plan: Plan) -> list[int]:
@@ -77,108 +205,31 @@ def as_spoken(plan: Plan, text: str) -> Any:
     return [{"role": "user", "content": text}] if plan.tokenizer.chat_template else text
 
 
-def prompt_tokens(plan: Plan, prompt: Any) -> list[int]:
+def prompt_tokens(plan: Plan, prompt: Any, name: str = "The prompt") -> list[int]:
     """The ids of a prompt: messages, plain text, token ids, or a row whose last reply is left off."""
     config = plan.config
     plan.spec.head.require_tokens("generate text", "Use `crosstune predict`.")
-    content = read_prompt(prompt, config.columns or {})
-    if isinstance(content, str | Chat):
-        kwargs, special = config.chat_template_kwargs, config.add_special_tokens
-        ids = prompt_ids(plan.tokenizer, content, template_kwargs=kwargs, add_special_tokens=special)
-    elif outside := [i for i in content if not 0 <= i < plan.model_config.get_text_config().vocab_size]:
-        raise UserError(f"The prompt has {outside[0]}, which is no token's id.")
-    else:
-        ids = content
+    try:
+        ids = read_prompt(prompt, config.columns or {})
+        if isinstance(ids, str | Chat):
+            kwargs, special = config.chat_template_kwargs, config.add_special_tokens
+            ids = prompt_ids(plan.tokenizer, ids, template_kwargs=kwargs, add_special_tokens=special)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+    if not ids:
+        raise UserError(f"{name} has no tokens. It needs at least 1.")
     limit, hard = position_limit(plan.model_config)
-    if not ids or (hard and len(ids) >= limit):
-        raise UserError(f"The prompt has {len(ids)} tokens. It needs at least 1, and fewer than {limit}.")
-    return ids
-
-
-def sample_replies(
-    plan: Plan,
-    engine: Engine,
-    prompts: Iterable[Any],
-    options: SamplingOptions,
-    *,
-    n: int,
-    stop: str | Sequence[str],
-    seed: int,
-) -> list[list[Reply]]:
-    """One reply at a time. Every prompt is read before the first is answered."""
-    if isinstance(prompts, str | Mapping):
-        raise UserError("Give a list of prompts. For one, write `[prompt]`.")
-    stops = [stop] if isinstance(stop, str) else list(stop)
-    if n < 1 or seed < 0 or "" in stops:
-        raise UserError("`n` must be at least 1, `seed` at least 0, and no text in `stop` may be empty.")
-    tokenised = []
-    for index, prompt in enumerate(prompts):
-        try:
-            tokenised.append(prompt_tokens(plan, prompt))
-        except UserError as error:
-            raise UserError(f"Prompt {index}: {error}") from error
-    return [
-        [
-            _last(growing_reply(plan, engine, ids, options, (seed, index, number), stops))
-            for number in range(n)
-        ]
-        for index, ids in enumerate(tokenised)
-    ]
-
-
-def growing_reply(
-    plan: Plan,
-    engine: Engine,
-    prompt: list[int],
-    options: SamplingOptions,
-    seed: Sequence[int],
-    stops: Sequence[str] = (),
-) -> Iterator[Reply]:
-    """The reply as it stands after each token. The last one is whole."""
-    limit, hard = position_limit(plan.model_config)
-    longest = min(options.max_new_tokens, limit - len(prompt)) if hard else options.max_new_tokens
-    enders, seen, logprobs = stop_ids(plan), list(prompt), list[float]()
-    pick = chooser(options, seed, seen)
-
-    def choose(logits: Tensor) -> int:
-        token, scaled = pick(logits), logits.astype(np.float64) / (options.effective_temperature or 1.0)
-        scaled -= scaled.max()
-        logprobs.append(scaled[token] - np.log(np.exp(scaled).sum()))
-        return token
-
-    # Decoding with the prompt keeps the spacing that a tokenizer drops at the start of a text.
-    start, text = len(decode(plan.tokenizer, prompt)), ""
-    for token in engine.generate(prompt, longest, choose):
-        seen.append(token)
-        if token not in enders:
-            text = decode(plan.tokenizer, seen)[start:]
-        end = min((text.index(each) for each in stops if each in text), default=None)
-        stopped, ids = token in enders or end is not None, seen[len(prompt) :]
-        yield Reply(
-            text[:end], ids, np.array(logprobs[: len(ids)], np.float32), "stop" if stopped else "length"
+    is_stretched = not hard and (plan.spec.rope_threshold == limit or (config.max_length or 0) > len(ids))
+    if len(ids) >= limit and not is_stretched:
+        raise UserError(
+            f"{name} has {len(ids)} tokens and the model {limit} positions, so there is no room for a reply. "
+            f"Shorten it{'' if hard else ', or raise `max_length` to go past what the model was made for'}."
         )
-        if stopped:
-            return
+    return _known_ids(plan, ids, name)
 
 
-def chooser(options: SamplingOptions, seed: int | Sequence[int], seen: list[int]) -> Callable[[Tensor], int]:
-    """Logits [V] -> the next token. `seen` is read at each call."""
-    generator, temperature = np.random.default_rng(seed), options.effective_temperature
-
-    def choose(logits: Tensor) -> int:
-        scores, penalty = logits.astype(np.float64), options.repetition_penalty
-        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        if not temperature:
-            return int(scores.argmax())
-        scores = (scores - scores.max()) / temperature
-        likeliest = np.argsort(-scores, kind="stable")[: options.top_k]
-        mass = np.cumsum(np.exp(scores[likeliest]))
-        kept = likeliest[: np.searchsorted(mass, (options.top_p or 1.0) * mass[-1]) + 1]
-        # Gumbel-max, with noise for each id: small differences between backends rarely change it.
-        return int(kept[(scores + generator.gumbel(size=len(scores)))[kept].argmax()])
-
-    return choose
-
-
-def _last(replies: Iterator[Reply]) -> Reply:
-    return deque(replies, maxlen=1)[0]
+def _known_ids(plan: Plan, ids: list[int], name: str) -> list[int]:
+    size = plan.model_config.get_text_config().vocab_size
+    if outside := [token for token in ids if not 0 <= token < size]:
+        raise UserError(f"{name} has {outside[0]}, which is no token's id.")
+    return ids

@@ -1,6 +1,6 @@
 """What a layer knows beyond its input: positions, and the ways in which a token reaches earlier ones.
 
-A mixer is written once against `Context`. Training gives it a flat batch, and generation a cache.
+A mixer is written once against `Context`. Training gives it a flat batch, and sampling a cache.
 """
 
 from abc import ABC, abstractmethod
@@ -40,18 +40,9 @@ class Context(ABC):
     index: Any = None
     """Which of them is running, as a traced number."""
 
-    @property
-    @abstractmethod
-    def key_count(self) -> int:
-        """K, the keys that attention has in each row."""
-
-    @abstractmethod
-    def remember(self, k: Array, v: Array) -> tuple[Array, Array]:
-        """These tokens' keys and values [R, T, kv_heads, size] -> all that they may see [R, K, ...]."""
-
     @abstractmethod
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None, mode: Mode) -> Array:
-        """Scaled queries [R, T, heads, size], with what `remember` gave -> [R, T, heads, size]."""
+        """Scaled queries [R, T, heads, size], and these tokens' keys and values -> [R, T, heads, size]."""
 
     @abstractmethod
     def convolve(self, x: Array, taps: Array) -> Array:
@@ -106,13 +97,6 @@ class FlatBatch(Context):
             parents=links,
             delta_plan=jax.vmap(delta_rule.plan)(ends, links),
         )
-
-    @property
-    def key_count(self) -> int:
-        return self.positions.shape[1]
-
-    def remember(self, k: Array, v: Array) -> tuple[Array, Array]:
-        return k, v
 
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None, mode: Mode) -> Array:
         key = mode.key() if mode.training and self.architecture.dropouts.attention else None

@@ -40,6 +40,6 @@ class Layer(Block):
         x = through(self.mlp_sum_norm, x, mode)
         return x if self.ending is None else self.ending(x, context, mode)
 
-    def cache(self, capacity: int, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    def cache(self, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
         """That of the mixer, which a user may have wrapped."""
-        return next(b for b in named_blocks(self) if isinstance(b, Mixer)).cache(capacity, dtype)
+        return next(b for b in named_blocks(self) if isinstance(b, Mixer)).cache(dtype)

@@ -21,8 +21,8 @@ class Mixer(Block):
     def __init__(self, site: Site) -> None:
         self.name, self.architecture = f"{site.layer} mixer", site.architecture
 
-    def cache(self, capacity: int, dtype: Any) -> dict[str, ShapeDtypeStruct]:
-        """What one layer keeps of a sequence of up to `capacity` tokens, in order to continue it."""
+    def cache(self, dtype: Any) -> dict[str, ShapeDtypeStruct]:
+        """What one layer keeps in order to continue a sequence: for each token if it attends, else in all."""
         raise NotImplementedError
 
 
@@ -80,7 +80,7 @@ class Attention(Mixer):
             k, v = keys_and_values
             k = rotate(through(self.k_norm, k, mode), rotation)
             v = normalized(v, a.epsilon) if self.normalizes_values else v
-            k, v = context.remember(k.astype(mode.dtype), v.astype(mode.dtype))
+            k, v = k.astype(mode.dtype), v.astype(mode.dtype)
             if self.shares:
                 context.carried[f"shared {self.shares}"] = k, v
 
@@ -89,9 +89,9 @@ class Attention(Mixer):
             y *= jax.nn.sigmoid(gate)
         return self.out(y.reshape(*x.shape[:2], -1), mode)
 
-    def cache(self, capacity: int, dtype: Any) -> dict[str, ShapeDtypeStruct]:
-        like = ShapeDtypeStruct((capacity, self.kv_heads, self.head_size), dtype)
-        return {} if self.reuses else {"keys": like, "values": like}
+    def cache(self, dtype: Any) -> dict[str, ShapeDtypeStruct]:
+        like = ShapeDtypeStruct((self.kv_heads, self.head_size), dtype)
+        return {"keys": like, "values": like}
 
     def shared_placeholders(self, rows: int, keys: int, dtype: Any) -> dict[str, Any]:
         """What `Context.carried` must start with, since a loop's carry keeps its form."""
@@ -173,7 +173,7 @@ class GatedDeltaNet(Mixer):
         y = through(self.norm, y, mode) * jax.nn.silu(heads(self.gate(x, mode), self.value_size))
         return self.out(y.reshape(*x.shape[:2], -1), mode)
 
-    def cache(self, capacity: int, dtype: Any) -> dict[str, ShapeDtypeStruct]:
+    def cache(self, dtype: Any) -> dict[str, ShapeDtypeStruct]:
         state = ShapeDtypeStruct((self.value_heads, self.key_size, self.value_size), jnp.float32)
         return self.convolution.cache() | {"state": state}
 
@@ -192,5 +192,5 @@ class ShortConvolution(Mixer):
         before, after, x = jnp.split(self.gates(x, mode), 3, axis=-1)
         return self.out(after * self.convolution(before * x, context), mode)
 
-    def cache(self, capacity: int, dtype: Any) -> dict[str, ShapeDtypeStruct]:
+    def cache(self, dtype: Any) -> dict[str, ShapeDtypeStruct]:
         return self.convolution.cache()

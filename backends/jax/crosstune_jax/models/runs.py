@@ -64,7 +64,7 @@ class Layers(nnx.Module):
     def __call__(self, x: Array, context: Context, mode: Mode) -> Array:
         """[R, T, width] through every layer. This leaves the last of `context.carried` in it."""
         for attention in self._attentions():
-            context.carried |= attention.shared_placeholders(len(x), context.key_count, mode.dtype)
+            context.carried |= attention.shared_placeholders(len(x), x.shape[1], mode.dtype)
         carry, mode, layers = (x, context.carried), mode.fork(), iter(self.runs)
         for pattern in self.patterns:
             carry = _scan(pattern, [next(layers) for _ in pattern], carry, context, mode)

@@ -129,20 +129,15 @@ def gated_delta_rule(q: Array, k: Array, v: Array, log_decay: Array, beta: Array
     return out.swapaxes(1, 2).reshape(v.shape)
 
 
-def token_by_token(
+def one_token(
     state: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array
 ) -> tuple[Array, Array]:
-    """The rule as it is defined, on one sequence, from `state` [heads, key size, value size]."""
-
-    def turn(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
-        q, k, v, log_decay, beta = token
-        state *= jnp.exp(log_decay)[:, None, None]
-        correction = beta[:, None] * (v - (k[..., None] * state).sum(1))
-        state += k[..., None] * correction[:, None]
-        return state, (q[..., None] * state).sum(1).astype(v.dtype)
-
-    q, k = (jnp.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
-    return jax.lax.scan(turn, state, (q, k, v, log_decay, beta))
+    """The rule as it is defined: the next `state` [heads, key size, value size], and the token's output."""
+    q, k = (jnp.repeat(x, len(v) // len(x), axis=0) for x in (q, k))
+    state *= jnp.exp(log_decay)[:, None, None]
+    correction = beta[:, None] * (v - (k[..., None] * state).sum(1))
+    state += k[..., None] * correction[:, None]
+    return state, (q[..., None] * state).sum(1).astype(v.dtype)
 
 
 def _ancestry(ends: Array) -> Array:

@@ -13,24 +13,25 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from crosstune.backend import Batch
-from crosstune_torch.attention.kernel import Kernel, Scores
+from crosstune_torch.attention.kernel import Scores
 from crosstune_torch.checks import UnsupportedError
 
 IMPLEMENTATION = "crosstune"
 
+Attend = Callable[[Tensor, Tensor, Tensor, Scores], Tensor]
+"""A `Kernel`, once it is built."""
 
-_building: ContextVar[Callable[[bool, int | None], Kernel]] = ContextVar("building")
+_building: ContextVar[Callable[[bool, int | None], Attend]] = ContextVar("building")
 
 
 @contextmanager
-def attending(kernel: type[Kernel], batch: Batch, device: torch.device, causal: bool) -> Iterator[None]:
-    """Inside, a model whose attention is `IMPLEMENTATION` keeps the sequences of `batch` apart."""
+def attending(for_window: Callable[[int | None], Attend], causal: bool = True) -> Iterator[None]:
+    """Inside, a model whose attention is `IMPLEMENTATION` attends through what `for_window` gives."""
 
-    def build(asks_causal: bool, window: int | None) -> Kernel:
+    def build(asks_causal: bool, window: int | None) -> Attend:
         if asks_causal != causal:
             raise UnsupportedError(f"its attention is {'causal' if asks_causal else 'not causal'}")
-        return kernel(batch, device, causal=causal, window=window)
+        return for_window(window)
 
     token = _building.set(build)
     try:
@@ -39,7 +40,7 @@ def attending(kernel: type[Kernel], batch: Batch, device: torch.device, causal: 
         _building.reset(token)
 
 
-def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **other: Any) -> Kernel:
+def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **other: Any) -> Attend:
     """Reads the window off the model's own mask function, since a short probe would never reach it."""
 
     def sees(query: int, key: int) -> bool:

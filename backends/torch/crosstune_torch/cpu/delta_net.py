@@ -23,13 +23,14 @@ def delta_net(layer: Any, x: Tensor, carry: Carry | None) -> Any:
     mixed = _convolved(layer, layer.in_proj_qkv(x)[0], carry)
     log_decay = -layer.A_log.exp() * functional.softplus(layer.in_proj_a(x)[0] + layer.dt_bias)
     beta = layer.in_proj_b(x)[0].sigmoid()
-    state, outputs = carry.get_recurrent_state(layer.layer_idx) if carry else None, []
+    carried = carry.get_recurrent_state(layer.layer_idx) if carry else None
+    state, outputs = None if carried is None else carried[0], []
     for qkv, *gates in zip(mixed.split(CHUNK), log_decay.split(CHUNK), beta.split(CHUNK), strict=True):
         q, k, v = _heads(layer, qkv)
         out, state = _delta_rule(state, q, k, v, *(gate.T[..., None] for gate in gates))
         outputs.append(out.transpose(0, 1))
     if carry and state is not None:
-        carry.update_recurrent_state(state, layer.layer_idx)
+        carry.update_recurrent_state(state[None], layer.layer_idx)
     # Dividing the queries by the root of their size would come to the same as this larger epsilon.
     normed = rms_norm(torch.cat(outputs), layer.norm.weight, layer.norm.variance_epsilon * layer.head_k_dim)
     return layer.out_proj(swiglu(layer.in_proj_z(x), normed.flatten(1)[None], None))

@@ -24,6 +24,9 @@ class Tuning:
     def inference(self) -> AbstractContextManager[None]:
         return fused_modules.using(self._forwards)
 
+    def sampling(self) -> AbstractContextManager[None]:
+        return fused_modules.using(self._forwards)
+
     @contextmanager
     def training(self, *, checkpoints: bool) -> Iterator[None]:
         """For one micro-batch's forward and backward pass."""

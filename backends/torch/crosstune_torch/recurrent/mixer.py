@@ -42,8 +42,8 @@ class Carry:
     """Stands in for transformers' cache in one call of one layer, and keeps the gradient of its state."""
 
     def __init__(self, parent: "Carry | None") -> None:
-        self._inputs: dict[int, Tensor] = dict(parent._inputs) if parent else {}
-        self._states: dict[int, Tensor] = dict(parent._states) if parent else {}
+        self.inputs: dict[int, Tensor] = dict(parent.inputs) if parent else {}
+        self.states: dict[int, Tensor] = dict(parent.states) if parent else {}
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
         """The layer asks for this only to decode, in place."""
@@ -52,16 +52,16 @@ class Carry:
         self, inputs: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int
     ) -> Tensor:
         """[1, channels, T] The same, after the earlier inputs that the convolution still reaches."""
-        if state_idx in self._inputs:
-            inputs = torch.cat([self._inputs[state_idx], inputs], dim=-1)
-        self._inputs[state_idx] = inputs[..., -conv_kernel_size:]
+        if state_idx in self.inputs:
+            inputs = torch.cat([self.inputs[state_idx], inputs], dim=-1)
+        self.inputs[state_idx] = nn.functional.pad(inputs, (conv_kernel_size - inputs.shape[-1], 0))
         return inputs
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self._states.get(state_idx)
+        return self.states.get(state_idx)
 
     def update_recurrent_state(self, state: Tensor, layer_idx: int, state_idx: int = 0) -> Tensor:
-        self._states[state_idx] = state
+        self.states[state_idx] = state
         return state
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
@@ -79,7 +79,7 @@ class Mixer:
     @contextmanager
     def running(self, pieces: Pieces) -> Iterator[None]:
         self._pieces, self._own = pieces, self.module.forward
-        with _replaced(self.module, self._forward):
+        with replaced(self.module, self._forward):
             yield
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,9 +109,9 @@ class Mixer:
         ):
             with ExitStack() as stack:
                 for projection, parts in projected.items():
-                    stack.enter_context(_replaced(projection, partial(_constant, parts[index])))
+                    stack.enter_context(replaced(projection, partial(_constant, parts[index])))
                 if last is not None:
-                    stack.enter_context(_replaced(last, defer))
+                    stack.enter_context(replaced(last, defer))
                 results.append(self._own(*own_args, **own_kwargs | more))
         outputs = list(map(main_output, results))
         output = pieces.scattered(outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1))
@@ -161,7 +161,7 @@ def _constant(value: Tensor, *_args: Any) -> Tensor:
 
 
 @contextmanager
-def _replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     before = vars(module).get("forward")
     module.forward = forward
     try:

@@ -21,7 +21,7 @@ _STAND_IN = "..."
 def read_prompt(prompt: Any, columns: Mapping[str, str]) -> str | Chat | list[int]:
     """Plain text, a conversation that awaits a reply, or token ids."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if isinstance(prompt, str):
+    if isinstance(prompt, str | Chat):
         return prompt
     if isinstance(prompt, Mapping):
         return _without_last_reply(_with_a_reply(RowView(prompt, columns)))
