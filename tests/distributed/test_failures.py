@@ -28,7 +28,7 @@ def on_step(run):
     time.sleep(0.2)
 """
 FAILS_ON_ONE_PROCESS = """
-import errno
+import errno, sys
 from crosstune import Registry
 from crosstune.models import weights
 
@@ -48,6 +48,11 @@ class Fail:
                 raise OSError(errno.ENOSPC, "No space left on device")
 
             weights.save_file = once
+
+@Registry.register("reward")
+def judge(completions, trainer_state):
+    print("judged", len(completions), file=sys.stderr)
+    return [1 / (2 - trainer_state.global_step) for _ in completions]
 """
 
 
@@ -102,10 +107,14 @@ def test_a_failure_on_one_process_is_saved_by_all(backend, tiny, tmp_path):
         for where in ("hook", "write")
     ]
     failing[1]["save_steps"] = 2
+    judged = {"eval_dataset": tiny_rows(3), "eval_reward_funcs": "judge", "eval_max_new_tokens": 2}
+    failing.append(config | judged | {"output_dir": tmp_path / "reward", "eval_steps": 2, "may_fail": True})
     logs = cluster.run_well(backend, 2, failing, tmp_path)
+    assert all("The reward 'judge' failed on eval_dataset, row 0" in log for log in logs)
+    assert [log.count("judged 3") for log in logs] == [2, 0]
     assert all("no network" in log and "The disk is full" in log for log in logs)
     whole = runs.train(tiny, tmp_path / "whole")
-    for where in ("hook", "write"):
+    for where in ("hook", "write", "reward"):
         assert runs.checkpoints(tmp_path / where) == [2]
         runs.assert_same_steps(runs.train(tiny, tmp_path / where, resume=True), whole)
 

@@ -12,7 +12,7 @@ from crosstune.monitor.report.page import render
 from crosstune.monitor.report.runs import read_runs
 
 ABOUT = """\
-Writes one HTML file with the runs' curves, config differences, data and generations.
+Writes one HTML file with the runs' curves, rewards, config differences, data and generations.
 A RUN is an output_dir."""
 _MARK = b"<title>crosstune: "
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, zip_longest
 
 import attrs
@@ -98,7 +99,22 @@ def open_feeds(
         train = PreparedFeed(parts, training, endless=True)
     for name, named_sources in evaluation_sources.items():
         evaluation_parts[name] = [_part(source, encoder) for source in named_sources]
-    return Data(train, {n: PreparedFeed(p, evaluating, endless=False) for n, p in evaluation_parts.items()})
+    feeds = {name: PreparedFeed(each, evaluating, endless=False) for name, each in evaluation_parts.items()}
+    rows = {name: partial(_rows_of, feeds[name], each) for name, each in evaluation_sources.items()}
+    if fraction and isinstance(train, PreparedFeed):
+        rows[""] = partial(_rows_of, feeds[""], sources, train)
+    return Data(train, dict(feeds), rows)
+
+
+def _rows_of(
+    feed: PreparedFeed, sources: list[Source], rest: PreparedFeed | None = None
+) -> Iterator[SourceRow]:
+    """The rows behind a feed, but for any that a transform made into several, with one in `rest`."""
+    wanted = feed.row_indices()
+    if rest:
+        wanted = [own - other for own, other in zip(wanted, rest.row_indices(), strict=True)]
+    for source, indices in zip(sources, wanted, strict=True):
+        yield from (row for row in source.rows() if row.index in indices)
 
 
 def _training_sources(options: FeedOptions) -> list[Source]:

@@ -39,19 +39,19 @@ class MetricsLog:
             self._unwritten = b""
 
 
-def lines_before(store: Store, start: Manifest) -> bytes:
-    """The log without what a run that resumes at `start` will do again."""
+def lines_before(store: Store, start: Manifest, name: str = METRICS_FILE) -> bytes:
+    """A log without what a run that resumes at `start` will do again."""
 
     def is_done(record: Mapping[str, Any]) -> bool:
         is_repeated = start.evaluation_due and "loss" not in record
         return bool(record["step"] < start.step or (record["step"] == start.step and not is_repeated))
 
-    return b"".join(json.dumps(record).encode() + b"\n" for record in _records(store) if is_done(record))
+    return b"".join(json.dumps(each).encode() + b"\n" for each in read_records(store, name) if is_done(each))
 
 
 def logged_scores(store: Store) -> dict[int, Mapping[str, float]]:
     """The metrics of each evaluation in the log, by step."""
-    evaluations = (record for record in _records(store) if not {"loss", "prompt"} & record.keys())
+    evaluations = (record for record in read_records(store) if not {"loss", "prompt"} & record.keys())
     return {record.pop("step"): record for record in evaluations}
 
 
@@ -64,6 +64,6 @@ def read_record(text: bytes) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _records(store: Store) -> Iterator[dict[str, Any]]:
-    records = map(read_record, (store.read(METRICS_FILE) or b"").splitlines())
+def read_records(store: Store, name: str = METRICS_FILE) -> Iterator[dict[str, Any]]:
+    records = map(read_record, (store.read(name) or b"").splitlines())
     return (record for record in records if isinstance(record.get("step"), int))

@@ -16,6 +16,7 @@ from rich.text import Text
 from crosstune import console
 from crosstune.layout.memory import GIB
 from crosstune.monitor.events import RunView, StepResult
+from crosstune.monitor.scores import described
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +27,10 @@ _BLOCKS, _ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.,:-=*#"
 
 
 class ProgressDisplay:
-    def __init__(self, device_memory: Callable[[], int | None] = lambda: None) -> None:
-        self._device_memory = device_memory
+    def __init__(
+        self, device_memory: Callable[[], int | None] = lambda: None, *, evaluates_first: bool = False
+    ) -> None:
+        self._device_memory, self._evaluates_first = device_memory, evaluates_first
         self._shown, self._first_step = contextlib.ExitStack(), contextlib.ExitStack()
         self._on_terminal = False
         self._cell: Any = None
@@ -43,9 +46,8 @@ class ProgressDisplay:
         if console.in_notebook() and console.shows_notices():
             display = importlib.import_module("IPython.display").display
             self._cell = display(self._bundle(), raw=True, display_id=True)
-        self._first_step.enter_context(
-            console.activity("Taking the first step, which includes any compiling")
-        )
+        if not self._evaluates_first:
+            self._await_first_step()
 
     def on_step(self, run: RunView, result: StepResult) -> None:
         self._first_step.close()
@@ -65,8 +67,9 @@ class ProgressDisplay:
             logger.info("%s", "  ".join(filter(None, parts)))
 
     def on_evaluation(self, run: RunView, metrics: Mapping[str, float]) -> None:
-        scores = "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        logger.info("step %d  %s", run.step, scores)
+        logger.info("step %d  %s", run.step, "  ".join(described(metrics)))
+        if self._evaluates_first and not run.step:
+            self._await_first_step()
 
     def close(self) -> None:
         self._first_step.close()
@@ -93,6 +96,11 @@ class ProgressDisplay:
             text = Text(line, no_wrap=True, overflow="crop")
             text.highlight_regex(r"^\S+", "cyan")
             yield text
+
+    def _await_first_step(self) -> None:
+        self._first_step.enter_context(
+            console.activity("Taking the first step, which includes any compiling")
+        )
 
     def _measure(self, result: StepResult) -> None:
         seconds = [each.step_seconds for each in self._recent]

@@ -1,7 +1,7 @@
 """Using what a run wrote: where its model is, and how that model's rows and prompts were read.
 
-A model's folder may come from anyone, so nothing that runs code (`plugins`, `trust_remote_code`) is taken
-from it.
+A model's folder may come from anyone, so nothing that runs code (`plugins`, `trust_remote_code`,
+`eval_reward_funcs`) is taken from it.
 """
 
 import json
@@ -103,6 +103,8 @@ def warn_of_code_left_out(values: Mapping[str, Any], recorded: Mapping[str, Any]
     keys = ("transforms", "formatting_func", "data_collator")
     if left_out := [key for key in keys if recorded.get(key) and key not in values]:
         logger.warning("The model was trained with %s, but these rows are read without.", _names(left_out))
+    if recorded.get("eval_reward_funcs") and "eval_reward_funcs" not in values:
+        logger.info("The run had `eval_reward_funcs`. Give that again to score replies too.")
 
 
 def already_built(config: TrainerConfig, keep: Iterable[str]) -> TrainerConfig:

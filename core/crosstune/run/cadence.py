@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from crosstune.run.evaluation import Best, evaluate
+from crosstune.run.grading import KeepReplies
 from crosstune.run.learner import Learner, Position
 from crosstune.run.processes import on_main
 from crosstune.run.run import Run
@@ -35,6 +36,7 @@ class Evaluations:
     learner: Learner
     notify: Notify
     log: Callable[[Mapping[str, Any]], None]
+    keep_replies: KeepReplies
     best: Best
     scores: dict[int, Mapping[str, float]]
     """The metrics of each evaluation so far, by step."""
@@ -54,9 +56,10 @@ class Evaluations:
     def evaluate(self) -> None:
         """The state changes only at the end, so that a resume repeats an evaluation that was cut short."""
         run, best = self.run, self.best
-        if metrics := evaluate(self.learner):
+        if metrics := evaluate(self.learner, self.keep_replies):
             run.evaluation = self.scores[run.step] = metrics
-            best = best.after(run.config, run.step, metrics)
+            if run.step:  # The untrained model has no checkpoint, and so can't be the best.
+                best = best.after(run.config, run.step, metrics)
             self.notify(lambda: run.events.on_evaluation(run=run, metrics=metrics))
         if run.config.sample_prompts:
             replies = [(prompt, self._reply(prompt)) for prompt in run.config.sample_prompts]

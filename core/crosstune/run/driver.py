@@ -3,11 +3,13 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from crosstune.monitor.events import StepResult, event_relay
 from crosstune.monitor.metrics import MetricsLog, logged_scores
 from crosstune.monitor.progress import ProgressDisplay
+from crosstune.monitor.replies import log_replies
 from crosstune.run import resume
 from crosstune.run.advice import how_to_continue
 from crosstune.run.cadence import Checkpoints, Evaluations
@@ -29,11 +31,13 @@ class Driver:
         """`store` is ready for the run, and holds the checkpoint of `start` unless that is step 0."""
         self._run, self._learner, self._store, self._signals = run, learner, store, signals
         self._start, self._log = start, MetricsLog(store)
+        self._scores_untrained = learner.plan.exam is not None and not start.step
         self._evaluations = Evaluations(
             run=run,
             learner=learner,
             notify=self._notify,
             log=self._log.write,
+            keep_replies=partial(log_replies, store),
             best=Best(**start.best),
             scores={},
             overdue=start.evaluation_due,
@@ -52,7 +56,7 @@ class Driver:
         """A signal ends the process, with the status that it would have given."""
         run, learner = self._run, self._learner
         steps = train_steps(learner)
-        display = ProgressDisplay(learner.cluster.peak_memory)
+        display = ProgressDisplay(learner.cluster.peak_memory, evaluates_first=self._scores_untrained)
         run.events = event_relay([self._log, display, *listeners] if run.is_main else listeners)
         try:
             with contextlib.closing(display), contextlib.closing(steps):
@@ -73,7 +77,8 @@ class Driver:
         if run.is_main and self._start.best:
             evaluations.scores.update(logged_scores(self._store))
         self._send(run.events.on_start)
-        if resumed_by_evaluating := evaluations.overdue:
+        resumed_by_evaluating = evaluations.overdue
+        if resumed_by_evaluating or self._scores_untrained:
             evaluations.evaluate()
         if evaluations.out_of_patience or (resumed_by_evaluating and run.stop_reason):
             return

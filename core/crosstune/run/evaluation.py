@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Any
 
@@ -10,6 +10,8 @@ import attrs
 
 from crosstune.console import activity
 from crosstune.errors import UserError, did_you_mean
+from crosstune.monitor.scores import REWARDS, metric_prefix
+from crosstune.run.grading import KeepReplies, grade
 from crosstune.run.learner import Learner
 from crosstune.run.options import CadenceOptions
 
@@ -18,15 +20,22 @@ logger = logging.getLogger(__name__)
 _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "error")
 
 
-def evaluate(learner: Learner, *, most_batches: int | None = None) -> dict[str, float]:
+def evaluate(learner: Learner, keep_replies: KeepReplies | None = None) -> dict[str, float]:
+    """The losses, the trainer's metrics, and the scores of `eval_reward_funcs`."""
+    losses, rewards = score_losses(learner), grade(learner, keep_replies)
+    if hidden := sorted(losses.keys() & rewards.keys()):
+        logger.warning("A reward's score replaces the trainer's own %s. Rename it to have both.", hidden[0])
+    return losses | rewards
+
+
+def score_losses(learner: Learner, *, most_batches: int | None = None) -> dict[str, float]:
     """`eval_loss` and the trainer's metrics; `eval_<name>_loss` and so on for named sets."""
     metrics: dict[str, float] = {}
     for name, feed in learner.plan.data.evaluation.items():
         steps = learner.laid_out(islice(feed.steps(), most_batches), feed)
         with activity(f"Evaluating {name}".strip(), "batches", feed.steps_per_epoch) as shown:
             scores = learner.score(rounds for _, rounds in shown.counting(steps))
-        prefix = f"eval_{name}_" if name else "eval_"
-        metrics |= {prefix + key: value for key, value in scores.items()}
+        metrics |= {metric_prefix(name) + key: value for key, value in scores.items()}
     return metrics
 
 
@@ -58,10 +67,12 @@ class Best:
 
 
 def _is_greater_better(metric: str, given: bool | None) -> bool:
-    return not metric.endswith(_LOWER_IS_BETTER) if given is None else given
+    if given is not None:
+        return given
+    return REWARDS in metric or not metric.endswith(_LOWER_IS_BETTER)
 
 
-def metric_name(asked: str | None, metrics: Mapping[str, Any]) -> str:
+def metric_name(asked: str | None, metrics: Collection[str]) -> str:
     if asked is None:
         return next(iter(metrics))
     if (name := asked if asked in metrics else f"eval_{asked}") not in metrics:

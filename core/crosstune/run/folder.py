@@ -31,6 +31,8 @@ from crosstune.storage.ownership import (
     METRICS_FILE,
     OLD_CHECKPOINTS,
     OLD_MODEL,
+    RECORDS,
+    REPLIES_FILE,
     RUN_FILE,
     back_up,
     holds_a_run,
@@ -72,6 +74,7 @@ def start_folder(store: Store, plan: Plan, start: Manifest, checkpoint: Checkpoi
     Afterwards the newest checkpoint in `store` is the one that the run starts from, if it has one.
     """
     history = lines_before(checkpoint.home, start) if checkpoint else b""
+    replies = lines_before(checkpoint.home, start, REPLIES_FILE) if checkpoint else b""
     with explaining_failure(store), _advising_a_second_try():
         settings, in_use = _with_backups(store, plan, start.config)
         _clear_the_way(store, checkpoint, in_use, rewinding=isinstance(plan.config.resume, str))
@@ -81,6 +84,8 @@ def start_folder(store: Store, plan: Plan, start: Manifest, checkpoint: Checkpoi
                 "%s has the data's whole URL. If that holds a secret, don't share the file.", RUN_FILE
             )
         store.write(METRICS_FILE, history)
+        if replies or REPLIES_FILE in store.names():
+            store.write(REPLIES_FILE, replies)
         store.write(DATA_FILE, _data_summary(plan))
         if checkpoint:
             best_step = start.best.get("step") if plan.config.load_best_model_at_end else None
@@ -103,7 +108,7 @@ def _with_backups(store: Store, plan: Plan, settings: dict[str, Any]) -> tuple[d
         return settings, []
     root = store.root.absolute()
     if not holds_a_run(store):
-        for name in (RUN_FILE, METRICS_FILE, DATA_FILE):
+        for name in RECORDS:
             back_up(root / name, root)
     paths = [path for key in PATH_KEYS for path in _paths(settings[key])]
     folders = [Path(name).resolve() for name in (plan.base.name, plan.base.tokenizer) if name]

@@ -87,6 +87,18 @@ class CadenceOptions(Options):
     sample_max_new_tokens: int = option(
         default=64, help="The longest such reply.", at_least=1, alters_run=False
     )
+    eval_reward_funcs: tuple[Any, ...] = option(
+        default=(),
+        help="Rewards that score a reply to each evaluation row, by name or as `file.py:function`.",
+        alters_run=False,
+        yields=True,
+    )
+    eval_max_new_tokens: int = option(
+        default=256, help="The longest reply that they score.", at_least=1, alters_run=False, yields=True
+    )
+    eval_temperature: float = option(
+        default=0.0, help="Of those replies. 0 is greedy.", at_least=0, alters_run=False, yields=True
+    )
     save_steps: Literal["epoch"] | int | float = option(
         default=500,
         help="Save a checkpoint every this many steps, and at the end. 0: only when interrupted.",

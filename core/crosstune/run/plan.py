@@ -28,6 +28,7 @@ from crosstune.models.spec import ModelSpec
 from crosstune.registry import Registry
 from crosstune.run import defaults
 from crosstune.run.devices import Devices
+from crosstune.run.exam import Exam, evaluation_rewards, set_exam
 from crosstune.run.options import TrainerConfig
 from crosstune.run.recipe import Configure, Recipe
 from crosstune.storage.checkpoint import Checkpoint
@@ -50,6 +51,8 @@ class Plan:
     """The transformers config that is saved: fitted to the run, but with its dropout."""
     spec: ModelSpec
     """The model as an engine gets it."""
+    exam: Exam | None = None
+    """What is asked and scored at each evaluation, if `eval_reward_funcs` is set."""
 
     @property
     def pad_id(self) -> int | None:
@@ -96,6 +99,7 @@ class Plan:
             (config.share_prefixes is True, "prefix_trees", "`share_prefixes: true`"),
             (own_value(config, "router_aux_loss_coef"), "balance", "`router_aux_loss_coef`"),
             (config.sample_prompts, "generation", "`sample_prompts`"),
+            (self.exam, "generation", "`eval_reward_funcs`"),
         ]
         return {feature: cause for is_wanted, feature, cause in wanted if is_wanted}
 
@@ -129,6 +133,7 @@ def make_plan(
     """
     base = find_model(given, head, given.seed)
     _check_head(base.spec, given)
+    rewards = evaluation_rewards(given, base.spec.head) if feeds and given.eval_dataset is not None else None
     tokenizer = load_tokenizer(
         given,
         base.tokenizer,
@@ -165,6 +170,7 @@ def make_plan(
         base=base,
         model_config=spec.config,
         spec=_without_dropout(spec) if config.disable_dropout else spec,
+        exam=set_exam(rewards, data, config, recipe, tokenizer, model_config) if rewards else None,
     )
 
 

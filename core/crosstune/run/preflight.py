@@ -9,13 +9,15 @@ import tempfile
 from pathlib import Path
 
 from crosstune.backend.optimization import schedule
+from crosstune.config.schema import own_value
 from crosstune.data.sources.entries import check_entries
 from crosstune.errors import UserError
 from crosstune.layout.memory import GIB, state_bytes
 from crosstune.models.base import BASE_CONFIG
 from crosstune.models.room import check_room, total_memory
 from crosstune.run.devices import Devices
-from crosstune.run.evaluation import evaluate, metric_name
+from crosstune.run.evaluation import metric_name, score_losses
+from crosstune.run.grading import reward_metrics
 from crosstune.run.learner import Learner
 from crosstune.run.options import TrainerConfig
 from crosstune.run.output import Writer
@@ -36,9 +38,11 @@ def check_config(config: TrainerConfig) -> None:
     check_entries(config.dataset)
     if config.streaming and config.max_steps is None:
         raise UserError("A stream's length isn't known, so `streaming` needs `max_steps`.")
-    for key in ("load_best_model_at_end", "early_stopping_patience"):
-        if getattr(config, key) and config.eval_dataset is None:
+    comparing = ("load_best_model_at_end", "early_stopping_patience")
+    for key in (*comparing, "eval_reward_funcs"):
+        if own_value(config, key) and config.eval_dataset is None:
             raise UserError(f"`{key}` needs evaluation data. Set `eval_dataset` to a file or a fraction.")
+    for key in comparing:
         if getattr(config, key) and config.eval_steps is None:
             raise UserError(f"`{key}` compares evaluations. Set `eval_steps` to a number, or to epoch.")
 
@@ -108,10 +112,11 @@ def _check_metric(learner: Learner) -> None:
     # A trainer's loss may use what its `on_start` sets up. Then the first evaluation is the check.
     if asked is None or not plan.data.evaluation or "on_start" in plan.recipe.hooks:
         return
+    rewards = reward_metrics(plan)
     try:
-        metric_name(asked, evaluate(learner, most_batches=1))
+        metric_name(asked, [*score_losses(learner, most_batches=1), *rewards])
     except UserError:
-        metric_name(asked, evaluate(learner))  # A metric may be reported only for some rows.
+        metric_name(asked, [*score_losses(learner), *rewards])  # A metric may be reported only for some rows.
 
 
 def _rehearse_saving(writer: Writer, store: Store) -> None:

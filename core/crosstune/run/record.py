@@ -11,9 +11,10 @@ import attrs
 
 from crosstune.config.components import component_name
 from crosstune.config.files import plain, python_only, to_yaml
-from crosstune.config.schema import yielded_keys
+from crosstune.config.schema import own_value, yielded_keys
 from crosstune.registry import Registry, find, plugins
 from crosstune.registry.discovery import OWN_DISTRIBUTION
+from crosstune.rewards.loading import with_absolute_path
 from crosstune.run.plan import Plan
 from crosstune.storage.ownership import RUN_MARK
 
@@ -23,6 +24,7 @@ _MODEL_KEYS += ["lora_r", "lora_alpha", "model_overrides"]
 _COMPONENT_KEYS = {"trainer": "trainer", "backend": "backend", "optim": "optimizer", "collator": "collator"}
 _COMPONENT_KEYS |= {"lr_scheduler_type": "scheduler", "packing_strategy": "packer", "transforms": "transform"}
 _COMPONENT_KEYS |= {"report_to": "logger", "callbacks": "callback", "attention": "attention"}
+_COMPONENT_KEYS |= {"eval_reward_funcs": "reward"}
 
 
 def settings(plan: Plan) -> dict[str, Any]:
@@ -36,6 +38,8 @@ def settings(plan: Plan) -> dict[str, Any]:
         key: _absolute(value) if key in PATH_KEYS or value in frozen else value
         for key, value in values.items()
     }
+    if plan.exam:
+        values["eval_reward_funcs"] = list(map(with_absolute_path, values["eval_reward_funcs"]))
     if "://" not in plan.config.output_dir:
         values["output_dir"] = str(Path(plan.config.output_dir).expanduser().absolute())
     values |= plan.recipe.python_only
@@ -93,7 +97,7 @@ def _versions(plan: Plan) -> dict[str, str]:
         d for module, d in plugins.installed.items() if any(n.startswith("on_") for n in vars(module))
     )
     for key, category in _COMPONENT_KEYS.items():
-        value = getattr(config, key)
+        value = own_value(config, key)
         for spec in value if isinstance(value, tuple) else [value]:
             entry = find(category, component_name(category, spec) or "", config.backend)
             names.update([entry.distribution] if entry and entry.distribution else [])

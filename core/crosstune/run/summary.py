@@ -4,6 +4,7 @@ import shlex
 
 from crosstune.models.base import BASE_CONFIG
 from crosstune.models.heads import Head
+from crosstune.monitor.scores import described
 from crosstune.run.options import TrainerConfig
 from crosstune.run.run import Run
 from crosstune.storage.card import CARD
@@ -15,7 +16,7 @@ def closing_summary(run: Run, url: str, head: Head) -> str:
     ending = f"Stopped at step {run.step}: {run.stop_reason}." if run.stop_reason else done
     lines = [f"{ending} The model is in {url}."]
     if scores := ({} if run.loss is None else {"loss": run.loss}) | dict(run.evaluation):
-        lines.append(f"Latest: {', '.join(f'{name} {value:.4f}' for name, value in scores.items())}.")
+        lines.append(f"Latest: {', '.join(described(scores))}.")
 
     folder, commands = shlex.quote(url), []
     if head.command and "://" not in url:

@@ -13,6 +13,8 @@ from crosstune.storage.disk import DiskStore
 from crosstune.storage.store import Store
 
 RUN_FILE, METRICS_FILE, DATA_FILE = "run.yaml", "metrics.jsonl", "data_summary.json"
+REPLIES_FILE = "eval_replies.jsonl"
+RECORDS = (RUN_FILE, METRICS_FILE, DATA_FILE, REPLIES_FILE)
 RUN_MARK = "# Written by crosstune."
 
 OLD_MODEL, OLD_CHECKPOINTS, KEPT = "crosstune-old-model", "crosstune-old-checkpoints", "crosstune-kept"
@@ -52,7 +54,7 @@ def set_aside(store: Store, names: Iterable[str], kind: str) -> str:
     folder = next(kind + suffix for suffix in _suffixes() if kind + suffix not in taken)
     for name in names:
         store.move(name, folder)
-    for name in (RUN_FILE, METRICS_FILE):
+    for name in (RUN_FILE, METRICS_FILE, REPLIES_FILE):
         if content := store.read(name):
             store.write(f"{folder}/{name}", content)
     return f"{store.url}/{folder}"
@@ -97,7 +99,7 @@ def back_up(path: Path, output_dir: Path) -> Path | None:
             return None
         files = [f for f in path.iterdir() if is_model_file(f.name) or f.name == "vocab.txt"]
         return _copy(files, (path / f"original{suffix}" for suffix in _suffixes()), as_folder=True)
-    is_replaced = is_model_file(path.name) or path.name in (RUN_FILE, METRICS_FILE, DATA_FILE)
+    is_replaced = is_model_file(path.name) or path.name in RECORDS
     if not (is_replaced and path.parent.samefile(output_dir)):
         return None
     names = (path.with_stem(f"{path.stem}.original{suffix}") for suffix in _suffixes())

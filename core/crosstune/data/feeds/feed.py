@@ -1,13 +1,13 @@
 """What the loop is given: feeds of steps, and the reports on their sources."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
-from crosstune.data.samples import Sample, Step
+from crosstune.data.samples import Sample, SourceRow, Step
 from crosstune.data.stats.counts import SourceStats
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ class Data:
     train: Feed | None
     evaluation: dict[str, Feed]
     """By name. A set with no name is under `""`."""
+    evaluation_rows: Mapping[str, Callable[[], Iterator[SourceRow]]] = attrs.field(factory=dict)
+    """For each of those, reads again the rows that gave its samples."""
 
     @property
     def reports(self) -> list[SourceStats]:

@@ -63,6 +63,11 @@ class PreparedFeed:
     def samples(self) -> Iterator[Sample]:
         return map(self._sample, range(len(self._items)))
 
+    def row_indices(self) -> list[set[int]]:
+        """For each source, the `SourceRow.index` of the rows that have a sample here."""
+        items = np.split(self._items, self._firsts[1:-1])
+        return [set(store.index["row"][own].tolist()) for store, own in zip(self._stores, items, strict=True)]
+
     def steps(self, position: Mapping[str, Any] | None = None) -> Iterator[Step]:
         first_epoch, start = (position["epoch"], position["offset"]) if position else (0, 0)
         size, rows = self._batching.batch_size, len(self._rows)

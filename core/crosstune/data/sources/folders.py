@@ -21,7 +21,8 @@ _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors")
 # What a run writes in its folder. This matters where the folder holds the data too.
 _WRITTEN_BY_A_RUN = re.compile(
     r"(checkpoint-\d+|original(-\d+)?|tensorboard|\.crosstune-[^/]*)(/.*)?"
-    r"|run\.yaml|metrics\.jsonl|README\.md|(vocab|merges)\.txt|\w+\.(jinja|model)|\w+\.original(-\d+)?\.\w+"
+    r"|run\.yaml|(metrics|eval_replies)\.jsonl|README\.md|(vocab|merges)\.txt"
+    r"|\w+\.(jinja|model)|\w+\.original(-\d+)?\.\w+"
     r"|(data_summary|(\w+_)?config|tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json"
     r"|[\w-]+\.safetensors(\.index\.json)?"
 )

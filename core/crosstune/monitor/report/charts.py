@@ -24,7 +24,7 @@ class Line:
     dots: list[tuple[float, float]]
     """Marks the points of a sparse line, which may have only one."""
     spread: str
-    """When steps are averaged, the outline of their least and greatest values, so that a spike shows."""
+    """The outline of a standard error each way, or of the least and greatest of steps that are averaged."""
 
 
 @attrs.frozen
@@ -45,10 +45,10 @@ class Chart:
     tooltips: list[Tooltip]
 
 
-def chart(title: str, by_run: Mapping[int, Series]) -> Chart:
-    arrays = {run: np.array(series, np.float64) for run, series in by_run.items()}
-    steps, values = np.concatenate(list(arrays.values())).T
-    last, y_ticks = max(steps.max(), 1), ticks(values.min(), values.max())
+def chart(title: str, by_run: Mapping[int, Series], errors: Mapping[int, Series] | None = None) -> Chart:
+    arrays = {run: _points(series, (errors or {}).get(run, [])) for run, series in by_run.items()}
+    steps, _, lows, highs = np.concatenate(list(arrays.values())).T
+    last, y_ticks = max(steps.max(), 1), ticks(lows.min(), highs.max())
 
     def x(step: Floats) -> Floats:
         return np.interp(step, [0, last], [LEFT, RIGHT]).round(1)
@@ -84,20 +84,30 @@ def number(value: float) -> str:
     return f"{value:.5g}"
 
 
+def _points(series: Series, errors: Series) -> Floats:
+    """[points, 4]: the step, the value, and the value less and plus its standard error."""
+    steps, values = np.array(series, np.float64).T
+    by_step = dict(errors)
+    margins = np.array([by_step.get(step, 0.0) for step in steps])
+    return np.stack([steps, values, values - margins, values + margins], axis=1)
+
+
 def _line(run: int, points: Floats, x: Callable[[Floats], Floats], y: Callable[[Floats], Floats]) -> Line:
     parts = np.array_split(points, min(len(points), MOST_POINTS))
-    steps, means = np.array([part.mean(axis=0) for part in parts]).T
+    steps, means = np.array([part[:, :2].mean(axis=0) for part in parts]).T
 
     def path(values: Floats) -> list[str]:
         return [f"{a:g},{b:g}" for a, b in zip(x(steps), y(values), strict=True)]
 
-    lows, highs = np.array([(part[:, 1].min(), part[:, 1].max()) for part in parts]).T
+    lows, highs = np.array([(part[:, 2].min(), part[:, 3].max()) for part in parts]).T
     dots = list(zip(x(steps).tolist(), y(means).tolist(), strict=True))
     return Line(
         run=run,
         points=" ".join(path(means)),
         dots=dots if len(points) <= _FEW_POINTS else [],
-        spread=" ".join(path(highs) + path(lows)[::-1]) if len(points) > MOST_POINTS else "",
+        spread=" ".join(path(highs) + path(lows)[::-1])
+        if len(points) > MOST_POINTS or any(lows < highs)
+        else "",
     )
 
 
@@ -105,7 +115,7 @@ def _tooltips(arrays: Mapping[int, Floats], x: Callable[[Floats], Floats]) -> li
     width, places = (RIGHT - LEFT) / _TOOLTIPS, {run: x(points[:, 0]) for run, points in arrays.items()}
     tooltips = []
     for left in LEFT + width * np.arange(_TOOLTIPS):
-        nearest = {run: arrays[run][np.abs(at - left - width / 2).argmin()] for run, at in places.items()}
+        nearest = {run: arrays[run][np.abs(at - left - width / 2).argmin(), :2] for run, at in places.items()}
         readings = [(run, f"{number(value)} at step {step:,.0f}") for run, (step, value) in nearest.items()]
         tooltips.append(Tooltip(round(float(left), 2), round(width, 2), readings))
     return tooltips

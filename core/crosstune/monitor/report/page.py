@@ -9,7 +9,9 @@ import jinja2
 
 from crosstune.console import printable
 from crosstune.monitor.report import charts
-from crosstune.monitor.report.runs import StoredRun
+from crosstune.monitor.report.rewards import before_and_after
+from crosstune.monitor.report.runs import Series, StoredRun
+from crosstune.monitor.scores import STANDARD_ERRORS, error_metric
 
 _TITLES = {
     "loss": "Loss",
@@ -38,6 +40,7 @@ def render(runs: Sequence[StoredRun]) -> str:
         colours=COLOURS,
         frame=charts,
         overview=[_overview(run) for run in runs],
+        graded=[(index, each) for index, run in enumerate(runs) for each in before_and_after(run.replies)],
         charts=_charts(runs),
         differing=differing,
         shared={key: texts[0] for key, texts in settings.items() if key not in differing and texts[0]},
@@ -46,13 +49,15 @@ def render(runs: Sequence[StoredRun]) -> str:
 
 
 def _charts(runs: Sequence[StoredRun]) -> list[charts.Chart]:
+    def by_run(name: str | None) -> dict[int, Series]:
+        return {index: run.series[name] for index, run in enumerate(runs) if name in run.series}
+
     logged = dict.fromkeys([*_TITLES, *(name for run in runs for name in run.series)])
-    found = {
-        name: {index: run.series[name] for index, run in enumerate(runs) if name in run.series}
+    return [
+        charts.chart(_TITLES.get(name, name), by_run(name), by_run(error_metric(name)))
         for name in logged
-        if name not in _NOT_CHARTED
-    }
-    return [charts.chart(_TITLES.get(name, name), by_run) for name, by_run in found.items() if by_run]
+        if by_run(name) and name not in _NOT_CHARTED and STANDARD_ERRORS not in name
+    ]
 
 
 def _overview(run: StoredRun) -> dict[str, str]:

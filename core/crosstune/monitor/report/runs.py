@@ -12,6 +12,7 @@ from crosstune.config.files import read_config
 from crosstune.config.secrets import shareable
 from crosstune.errors import UserError
 from crosstune.monitor.metrics import read_record
+from crosstune.monitor.replies import ScoredReply, read_replies
 from crosstune.storage.ownership import DATA_FILE, METRICS_FILE, RUN_FILE
 from crosstune.storage.store import open_store
 
@@ -29,6 +30,7 @@ class StoredRun:
     """Empty if the run has no summary of its data."""
     series: dict[str, Series]
     generations: list[dict[str, Any]]
+    replies: list[ScoredReply]
 
 
 def read_runs(urls: Sequence[str]) -> list[StoredRun]:
@@ -66,6 +68,7 @@ def _read(url: str, name: str) -> StoredRun:
         data=shareable(read_record(store.read(DATA_FILE) or b"")),
         series=series,
         generations=[record for record in records if "generation" in record],
+        replies=read_replies(store),
     )
 
 
