@@ -94,7 +94,9 @@ def _logits(
     count, _, width = mask.shape[:3]
     asking = query.index_select(0, queries).unflatten(0, (count, width)).transpose(1, 2).flatten(2, 3)
     logits: Tensor = (asking @ _read(keys, pages, count).mT).float().unflatten(2, (width, -1))
-    return (torch.tanh(logits / cap) * cap if cap else logits).add_(mask)
+    if cap:
+        logits = torch.tanh(logits / cap) * cap
+    return logits.add_(mask)
 
 
 def _read(pool: Tensor, pages: Tensor, count: int) -> Tensor:

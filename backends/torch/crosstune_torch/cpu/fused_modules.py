@@ -131,7 +131,7 @@ def _fused_lora(module: Any) -> Forward | None:
 
 
 def _fused_linear(module: Any) -> Forward | None:
-    return partial(_linear, module) if type(module) is nn.Linear and matmul.prefers_onednn() else None
+    return partial(_linear, module) if type(module) is nn.Linear and matmul.is_mkl_on_amd() else None
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:

@@ -5,6 +5,9 @@ multiply and add in fp32, so only the order of the additions differs.
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -17,14 +20,34 @@ LEAST_MULTIPLICATIONS = 2**22
 """A smaller product doesn't repay oneDNN's setting up."""
 LEAST_COLUMNS = 128
 """oneDNN copies a transposed left side, which a narrower result doesn't repay."""
+FEW_ROWS = range(8, 65, 8)
+
+_decoding = ContextVar("decoding", default=False)
 
 
 @cache
 def prefers_onednn() -> bool:
     """By the make of the processor and never by timing it, so that a run can be repeated to the bit."""
-    cpu: Any = getattr(torch.cpu, "get_capabilities", dict)()
-    slow_mkl = torch.backends.mkl.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f")
-    return bool(slow_mkl) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    has_avx512 = _capabilities().get("avx512_f")
+    return bool(is_mkl_on_amd() and has_avx512) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def is_mkl_on_amd() -> bool:
+    return bool(torch.backends.mkl.is_available()) and "AMD" in _capabilities().get("cpu_name", "")
+
+
+def _capabilities() -> Any:
+    return getattr(torch.cpu, "get_capabilities", dict)()
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """On AMD, MKL is up to twice as fast on a few rows if the weight is the left side of the product."""
+    token = _decoding.set(is_mkl_on_amd() and not prefers_onednn())
+    try:
+        yield
+    finally:
+        _decoding.reset(token)
 
 
 def keep_few_kernels() -> None:
@@ -39,6 +62,9 @@ def keep_few_kernels() -> None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`."""
+    if _decoding.get() and x.shape[:-1].numel() in FEW_ROWS:
+        flipped = weight @ _as_rows(x).contiguous().T
+        return (flipped.T if bias is None else flipped.T + bias).contiguous().view(*x.shape[:-1], -1)
     if not _suits_onednn(x, weight):
         return functional.linear(x, weight, bias)
     # Reshaped out here, since a view made inside a Function can't be changed in place.

@@ -24,8 +24,10 @@ class Tuning:
     def inference(self) -> AbstractContextManager[None]:
         return fused_modules.using(self._forwards)
 
-    def sampling(self) -> AbstractContextManager[None]:
-        return fused_modules.using(self._forwards)
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        with self.inference(), matmul.decoding() if self._forwards else nullcontext():
+            yield
 
     @contextmanager
     def training(self, *, checkpoints: bool) -> Iterator[None]:
