@@ -24,6 +24,8 @@ class Mode:
     """False runs the base model."""
     recompute: bool = False
     """Store only each layer's input for the backward pass."""
+    weight_first: bool = False
+    """Make the weight the left side of each product, which on a CPU is faster for a few rows."""
     seed: Array | None = None
     """A random key while training, and None otherwise."""
     _drawn: int = attrs.field(default=0, init=False)

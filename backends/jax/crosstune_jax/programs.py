@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec as P
 
 from crosstune.backend import Chooser, Draws, EngineOptions, Tensor
 from crosstune_jax.cpu import tuning
-from crosstune_jax.mode import Mode
 from crosstune_jax.models.cached import empty_cache, extend
 from crosstune_jax.optimizer import Optimizer, shardings
 from crosstune_jax.sharding import REPLICAS
@@ -33,8 +32,9 @@ class Programs:
         self.predict = jit(step.predict, out_shardings=whole)
         self.route = jit(step.route, out_shardings=whole)
         self.empty_cache = jax.jit(partial(empty_cache, step.model, step.dtype), static_argnums=(0, 1, 2))
-        mode = Mode(dtype=step.dtype)
-        self.extend = jit(partial(extend, step.model, mode), donate_argnums=1, static_argnums=5)
+        self.extend = jit(
+            partial(extend, step.model, step.mesh, step.dtype), donate_argnums=1, static_argnums=5
+        )
         # Apart from the model, so that other rules of sampling compile only this.
         self.choose = jit(_choose, static_argnums=0, out_shardings=whole)
         self.first_row = jax.jit(lambda logits: logits[0, 0], out_shardings=whole)

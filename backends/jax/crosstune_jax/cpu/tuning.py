@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 HEAP_GAP = 2**28
+FEW_ROWS = range(2, 33)
 
 
 @cache
@@ -24,10 +25,23 @@ def compiler_options(platform: str) -> dict[str, str] | None:
     return options
 
 
+def has_few_rows(mesh: Mesh, rows: int) -> bool:
+    return _is_one_cpu(mesh) and rows in FEW_ROWS
+
+
+def weight_first(rows: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`rows @ matrix.T`. XLA repacks the right side of a product, and the barriers keep `matrix` left."""
+    return jax.lax.optimization_barrier(matrix @ jax.lax.optimization_barrier(rows.T)).T  # type: ignore[no-any-return]
+
+
+def _is_one_cpu(mesh: Mesh) -> bool:
+    return bool(mesh.size == 1 and mesh.devices.flat[0].platform == "cpu")
+
+
 def random_generator(mesh: Mesh) -> str:
     """On a CPU, Philox draws dropout masks four times as fast as jax's default, but it can't be sharded."""
     with contextlib.suppress(ValueError):  # Older versions lack it.
-        if mesh.size == 1 and mesh.devices.flat[0].platform == "cpu":
+        if _is_one_cpu(mesh):
             jax.random.key_dtype("philox4x32")
             return "philox4x32"
     return "threefry2x32"

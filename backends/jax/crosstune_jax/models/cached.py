@@ -8,10 +8,12 @@ import attrs
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from crosstune.backend import PAGE, Pass
 from crosstune_jax.attention.kernel import MASKED, NO_WINDOW
 from crosstune_jax.attention.paged import paged_attention, store
+from crosstune_jax.cpu import tuning
 from crosstune_jax.mode import Mode
 from crosstune_jax.models.blocks import through
 from crosstune_jax.models.context import Context, rotations
@@ -99,7 +101,8 @@ def empty_cache(model: Model, dtype: Any, replicas: int, pages: int, states: int
 
 def extend(
     model: Model,
-    mode: Mode,
+    mesh: Mesh,
+    dtype: Any,
     values: Values,
     cache: Cache,
     step: Pass,
@@ -109,6 +112,7 @@ def extend(
 ) -> tuple[Cache, Array | None]:
     """Store the pass's tokens, and if `decoding` give their logits [R, T, V]. Some RoPEs read `length`."""
     model, positions = bind(model, values).with_copies(), step.position_ids
+    mode = Mode(dtype=dtype, weight_first=tuning.has_few_rows(mesh, positions.size))
     context = Cached(
         architecture=model.architecture,
         positions=positions,

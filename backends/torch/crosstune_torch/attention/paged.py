@@ -1,6 +1,7 @@
 """Attention over a cache of pages. A page is stored once, and read once for several tokens that share it."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -43,23 +44,29 @@ class Pages:
         return pools
 
 
+class _Chunk(NamedTuple):
+    """N visits, on the device."""
+
+    queries: Tensor
+    """[N * Q]"""
+    pages: Tensor
+    """[N * P]"""
+    mask: Tensor
+    """[N, 1, Q, 1, P * PAGE] What is added to the scores."""
+
+
 class PagedAttention:
     """Called as a `Kernel` is, by the layers of one pass that have this window."""
 
     def __init__(
         self, pages: Pages, visits: Sequence[Visits], device: torch.device, window: int | None
     ) -> None:
-        self._pages = pages
-        self._chunks = [
-            (
-                to_device(chunk.queries.flatten(), device),
-                to_device(chunk.pages.flatten(), device),
-                to_device(
-                    np.where(chunk.sees(window), np.float32(0), np.float32(MASKED))[:, None, :, None], device
-                ),
-            )
-            for each in visits
-            for chunk in _chunks(each, SCORES_AT_ONCE.get(device.type, DEFAULT_SCORES_AT_ONCE))
+        self._pages, most = pages, SCORES_AT_ONCE.get(device.type, DEFAULT_SCORES_AT_ONCE)
+        chunks = [chunk for each in visits for chunk in _chunks(each, most, window, device)]
+        # A decode has one chunk of each shape, and those are merged in one go.
+        self._groups = [
+            (torch.cat([chunk.queries for chunk in group]), group)
+            for group in (chunks[at : at + len(visits)] for at in range(0, len(chunks), len(visits)))
         ]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
@@ -70,41 +77,45 @@ class PagedAttention:
         if scores.sinks is not None:
             peak[:] = scores.sinks.view(peak.shape[1:])
         total, output = torch.ones_like(peak), peak.new_zeros(*query.shape[:3], values.shape[3])
-        for queries, pages, mask in self._chunks:
-            logits = _logits(query, keys, queries, pages, mask, scores.soft_cap)
-            count, heads, width, group, _ = logits.shape
-            peaks = logits.amax(-1, keepdim=True).transpose(1, 2).flatten(0, 1)
-            higher = peak.scatter_reduce(0, queries.view(-1, 1, 1, 1).expand_as(peaks), peaks, "amax")
-            own = higher.index_select(0, queries).view(count, width, heads, group, 1).transpose(1, 2)
-            weights = logits.sub_(own).exp_()
-            mixed = weights.flatten(2, 3).to(values.dtype) @ _read(values, pages, count)
+        for queries, chunks in self._groups:
+            parts = (_attend(query, keys, values, chunk, scores.soft_cap) for chunk in chunks)
+            mixed, normalisers = map(torch.cat, zip(*parts, strict=True))
+            higher = peak.scatter_reduce(
+                0, queries.view(-1, 1, 1, 1).expand_as(normalisers), normalisers, "amax"
+            )
+            shares = normalisers.sub_(higher.index_select(0, queries)).exp_()
             rescale, peak = peak.sub_(higher).exp_(), higher
-            for running, part in (
-                (total, weights.sum(-1, keepdim=True)),
-                (output, mixed.unflatten(2, (width, group))),
-            ):
-                running.mul_(rescale).index_add_(0, queries, part.transpose(1, 2).flatten(0, 1).float())
+            total.mul_(rescale).index_add_(0, queries, shares)
+            output.mul_(rescale).index_add_(0, queries, mixed.float().mul_(shares))
         return output.div_(total).flatten(1, 2)[None].to(query.dtype)
 
 
-def _logits(
-    query: Tensor, keys: Tensor, queries: Tensor, pages: Tensor, mask: Tensor, cap: float | None
-) -> Tensor:
-    """fp32 [N, key heads, Q, group, P * PAGE]"""
-    count, _, width = mask.shape[:3]
-    asking = query.index_select(0, queries).unflatten(0, (count, width)).transpose(1, 2).flatten(2, 3)
-    logits: Tensor = (asking @ _read(keys, pages, count).mT).float().unflatten(2, (width, -1))
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, chunk: _Chunk, cap: float | None
+) -> tuple[Tensor, ...]:
+    """Each visit by itself: its outputs [N * Q, key heads, group, D], and their log-sum-exps [..., 1]."""
+    count, _, width = chunk.mask.shape[:3]
+
+    def read(table: Tensor, rows: Tensor) -> Tensor:
+        """[rows, key heads, X, D] -> [N, key heads, each visit's rows * X, D]"""
+        chosen = table.index_select(0, rows)
+        return (
+            chosen if len(rows) == count else chosen.unflatten(0, (count, -1)).transpose(1, 2).flatten(2, 3)
+        )
+
+    logits = (read(query, chunk.queries) @ read(keys, chunk.pages).mT).float()
     if cap:
         logits = torch.tanh(logits / cap) * cap
-    return logits.add_(mask)
+    logits.unflatten(2, (width, -1)).add_(chunk.mask)
+    weights = logits.softmax(-1)
+    normalisers = logits.amax(-1, keepdim=True).sub_(weights.amax(-1, keepdim=True).log_())
+    mixed = weights.to(values.dtype) @ read(values, chunk.pages)
+    return tuple(x.unflatten(2, (width, -1)).transpose(1, 2).flatten(0, 1) for x in (mixed, normalisers))
 
 
-def _read(pool: Tensor, pages: Tensor, count: int) -> Tensor:
-    """[N, key heads, P * PAGE, D]"""
-    return pool.index_select(0, pages).unflatten(0, (count, -1)).transpose(1, 2).flatten(2, 3)
-
-
-def _chunks(visits: Visits, scores: int) -> Iterator[Visits]:
+def _chunks(visits: Visits, scores: int, window: int | None, device: torch.device) -> Iterator[_Chunk]:
     size = max(1, scores // (visits.queries.shape[1] * visits.key_positions.shape[1]))
     for start in range(0, len(visits.queries), size):
-        yield Visits._make(each[start : start + size] for each in visits)
+        part = Visits._make(each[start : start + size] for each in visits)
+        mask = np.where(part.sees(window), np.float32(0), np.float32(MASKED))[:, None, :, None]
+        yield _Chunk._make(to_device(x, device) for x in (part.queries.flatten(), part.pages.flatten(), mask))

@@ -20,7 +20,7 @@ LEAST_MULTIPLICATIONS = 2**22
 """A smaller product doesn't repay oneDNN's setting up."""
 LEAST_COLUMNS = 128
 """oneDNN copies a transposed left side, which a narrower result doesn't repay."""
-FEW_ROWS = range(8, 65, 8)
+FEW_ROWS = (2, 3, 4, *range(8, 65, 8))
 
 _decoding = ContextVar("decoding", default=False)
 
@@ -63,8 +63,8 @@ def keep_few_kernels() -> None:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`."""
     if _decoding.get() and x.shape[:-1].numel() in FEW_ROWS:
-        flipped = weight @ _as_rows(x).contiguous().T
-        return (flipped.T if bias is None else flipped.T + bias).contiguous().view(*x.shape[:-1], -1)
+        product = (weight @ _as_rows(x).contiguous().T).T.contiguous().view(*x.shape[:-1], -1)
+        return product if bias is None else product.add_(bias)
     if not _suits_onednn(x, weight):
         return functional.linear(x, weight, bias)
     # Reshaped out here, since a view made inside a Function can't be changed in place.
