@@ -203,3 +203,14 @@ def test_a_decode_on_cuda_has_one_of_few_shapes():
         tuple(each.pages.shape for each in padded(step, "cuda", decoding=True).visits) for step in passes
     }
     assert len(shapes) == 3
+
+
+def test_jax_compiles_two_programs_for_any_prompts_and_donates_its_cache(tiny, monkeypatch):
+    learner, caches = crosstune.load(model=tiny, backend="jax"), []
+    programs = learner.engine._programs
+    extend = programs.extend
+    monkeypatch.setattr(programs, "extend", lambda *given: caches.append(given[1]) or extend(*given))
+    learner.sample(PROMPTS, 8, 40)
+    learner.sample(PROMPTS[::-1], 8, 41, temperature=0.5, seed=1)
+    assert extend._cache_size() == 2
+    assert all(cache[0]["keys"].is_deleted() for cache in caches)

@@ -162,7 +162,9 @@ def test_compiled_blocks_train_the_same_and_compile_once_for_all_lengths(tiny, t
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile_for_real(function, backend=counting, **options)
     )
-    got = runs.train(tiny, tmp_path / "compiled", torch_compile=True, callbacks=[Count()])
+    sampling = {"sample_prompts": ["Hi", "Count to ten"], "sample_max_new_tokens": 4, "eval_steps": 2}
+    got = runs.train(tiny, tmp_path / "compiled", torch_compile=True, callbacks=[Count()], **sampling)
+    assert sum("generation" in line for line in runs.lines(tmp_path / "compiled")) == 4
     logprobs._compiled_softmax.cache_clear()
     runs.assert_same_steps(got, runs.train(tiny, tmp_path / "eager"))
     assert len({step["computed_tokens"] for step in got}) > 2 and 0 < counts[0] == counts[-1]

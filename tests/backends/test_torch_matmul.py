@@ -47,6 +47,15 @@ def test_values_and_gradients_are_those_of_float64(shape, layout, trained, calls
     assert len(calls) == 1 + (0 in trained) + (1 in trained)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 8, 9, 64])
+def test_a_product_with_the_weight_first_is_the_same(rows):
+    x, weight, bias = torch.randn(1, rows, 24), torch.randn(10, 24), torch.randn(10)
+    with matmul.weight_first():
+        got = matmul.linear(x, weight, bias)
+    assert got.is_contiguous()
+    runs.assert_close(got, functional.linear(x, weight, bias), 1e-6)
+
+
 def test_a_tall_sum_of_products_is_made_in_parts(calls):
     lefts, rights = torch.randn(2, 3, 9000), torch.randn(2, 3, 512)
     total = torch.full((9000, 512), torch.nan)

@@ -19,13 +19,18 @@ def own_loop(config):
         learner.evaluate(rows[:3])["eval_loss"],
         *(float(each.sum()) for each in learner.logprobs(rows)),
     ]
-    found += learner.sample(["Count"], max_new_tokens=3)[0][0].token_ids
+    # Replicas get unequal shares, and then some get nothing.
+    for prompts, n in ((["Count", "Count to ten, and then count back down again", "Hi"], 3), (["Count"], 1)):
+        for group in learner.sample(prompts, n, max_new_tokens=4, stop=["e", "t"]):
+            found += [number for reply in group for number in (*reply.token_ids, float(reply.logprobs.sum()))]
     learner.save(config["output_dir"])
     with pytest.raises(crosstune.UserError, match="row 1"):
         learner.step([rows[0], {}])
     if learner.cluster.processes > 1:
         with pytest.raises(crosstune.UserError, match="different rows"):
             learner.step([rows[learner.cluster.rank]])
+        with pytest.raises(crosstune.UserError, match="different prompts"):
+            learner.sample([[5 + learner.cluster.rank]])
     Path(config["output_dir"], f"found-{learner.cluster.rank}.json").write_text(json.dumps(found))
     return found
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from crosstune.backend.choice import choose_backend, installed_backends
 from crosstune.backend.engine import Tensor
+from crosstune.backend.features import features
 from crosstune.backend.objective import Losses, Namespace, Outputs
 from crosstune.data.examples import Completion, Example, Row
 from crosstune.testing.bench import STEPS, TOLERANCE, Bench, late_losses, require, require_agreement
@@ -64,7 +65,9 @@ def check_backend(name: str, *, reference: str | None = None, tolerance: float =
         sft.require_exact_resume(name)
         for bench in (sft, adapted):
             _require_portable_checkpoints(bench, name, reference, tolerance)
-        theirs, ours = (_inference(sft, each) for each in (reference, name))
+        theirs, ours = (
+            _inference(sft, each, "batched_sampling" in features(name)) for each in (reference, name)
+        )
         for method, values in ours.items():
             found = gap(values, theirs[method])
             require(found <= tolerance, f"`{method}` on {name} differs from {reference}'s by {found:.1e}.")
@@ -81,7 +84,7 @@ def _require_portable_checkpoints(bench: Bench, name: str, reference: str, toler
         require(found <= tolerance, f"{about}: the losses differ by {found:.1e}.")
 
 
-def _inference(bench: Bench, backend: str) -> dict[str, Any]:
+def _inference(bench: Bench, backend: str, has_decoder: bool) -> dict[str, Any]:
     learner = learner_for(bench.make({**REPEATABLE, "backend": backend, "share_prefixes": False}))
     assert learner.plan.data.train is not None
     samples, logits = list(learner.plan.data.train.samples()), []
@@ -91,8 +94,13 @@ def _inference(bench: Bench, backend: str) -> dict[str, Any]:
         return 10 + len(logits)
 
     list(learner.engine.generate([5, 6, 7], 3, choose))
-    return {
+    found = {
         "evaluate": sum(learner.engine.evaluate(r.batches)["loss"] for r in learner.layout.rounds(samples)),
         "predict": np.concatenate(learner.predict(samples)),
         "generate": logits,
     }
+    if has_decoder:
+        shared = list(range(5, 45))
+        groups = learner.sample([[*shared, 7], shared, [9]], n=2, max_new_tokens=3)
+        found["sample"] = np.concatenate([reply.logprobs for group in groups for reply in group])
+    return found

@@ -54,6 +54,10 @@ def fused_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
     return found
 
 
+def linear_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
+    return {module: partial(_linear, module) for module in model.modules() if type(module) is nn.Linear}
+
+
 @contextmanager
 def using(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
     """Must span the backward pass too, which recomputes checkpointed layers."""
@@ -131,7 +135,7 @@ def _fused_lora(module: Any) -> Forward | None:
 
 
 def _fused_linear(module: Any) -> Forward | None:
-    return partial(_linear, module) if type(module) is nn.Linear and matmul.is_mkl_on_amd() else None
+    return partial(_linear, module) if type(module) is nn.Linear and matmul.prefers_onednn() else None
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:

@@ -22,17 +22,22 @@ LEAST_COLUMNS = 128
 """oneDNN copies a transposed left side, which a narrower result doesn't repay."""
 FEW_ROWS = (2, 3, 4, *range(8, 65, 8))
 
-_decoding = ContextVar("decoding", default=False)
+_weight_first = ContextVar("weight_first", default=False)
 
 
 @cache
 def prefers_onednn() -> bool:
     """By the make of the processor and never by timing it, so that a run can be repeated to the bit."""
     has_avx512 = _capabilities().get("avx512_f")
-    return bool(is_mkl_on_amd() and has_avx512) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return bool(_is_mkl_on_amd() and has_avx512) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def is_mkl_on_amd() -> bool:
+def prefers_weight_first() -> bool:
+    """Without AVX-512, MKL on AMD is up to twice as fast on a few rows if the weight is the left side."""
+    return _is_mkl_on_amd() and not prefers_onednn()
+
+
+def _is_mkl_on_amd() -> bool:
     return bool(torch.backends.mkl.is_available()) and "AMD" in _capabilities().get("cpu_name", "")
 
 
@@ -41,13 +46,13 @@ def _capabilities() -> Any:
 
 
 @contextmanager
-def decoding() -> Iterator[None]:
-    """On AMD, MKL is up to twice as fast on a few rows if the weight is the left side of the product."""
-    token = _decoding.set(is_mkl_on_amd() and not prefers_onednn())
+def weight_first() -> Iterator[None]:
+    """Inside, `linear` puts the weight first when it has few rows."""
+    token = _weight_first.set(True)
     try:
         yield
     finally:
-        _decoding.reset(token)
+        _weight_first.reset(token)
 
 
 def keep_few_kernels() -> None:
@@ -62,7 +67,7 @@ def keep_few_kernels() -> None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`."""
-    if _decoding.get() and x.shape[:-1].numel() in FEW_ROWS:
+    if _weight_first.get() and x.shape[:-1].numel() in FEW_ROWS:
         product = (weight @ _as_rows(x).contiguous().T).T.contiguous().view(*x.shape[:-1], -1)
         return product if bias is None else product.add_(bias)
     if not _suits_onednn(x, weight):

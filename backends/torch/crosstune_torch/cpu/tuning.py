@@ -20,13 +20,16 @@ class Tuning:
         self._model, self._on_cpu, self._processes = model, device.type == "cpu", processes
         fuses = self._on_cpu and dtype == torch.float32 and not compiled
         self._forwards = fused_modules.fused_forwards(model) if fuses else {}
+        flips = fuses and matmul.prefers_weight_first()
+        self._linears = fused_modules.linear_forwards(model) if flips else {}
 
     def inference(self) -> AbstractContextManager[None]:
         return fused_modules.using(self._forwards)
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        with self.inference(), matmul.decoding() if self._forwards else nullcontext():
+        products = matmul.weight_first() if self._linears else nullcontext()
+        with fused_modules.using(self._linears | self._forwards), products:
             yield
 
     @contextmanager
