@@ -72,7 +72,13 @@ def test_greedy_replies_are_those_of_transformers(family, tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("family", "is_batched"),
-    [("nemotron_h", True), ("falcon_h1", True), ("llama4_text", False), ("bloom", False), ("mamba", False)],
+    [
+        ("gemma4_unified", True),
+        ("falcon_h1", True),
+        ("llama4_text", False),
+        ("bloom", False),
+        ("mamba", False),
+    ],
 )
 def test_a_model_that_cannot_be_proved_uses_its_own_cache_and_says_so(family, is_batched, tmp_path, caplog):
     caplog.set_level(logging.INFO)
@@ -81,6 +87,12 @@ def test_a_model_that_cannot_be_proved_uses_its_own_cache_and_says_so(family, is
     assert_greedy(learner, [generated(model, prompt, 12) for prompt in PROMPTS], model)
     learner.sample(PROMPTS[:1], max_new_tokens=1)
     assert caplog.text.count("Replies are made one at a time") == (0 if is_batched else 1)
+
+
+def test_a_model_whose_own_cache_fails_does_without(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    assert trial.check_sampling(save_tiny(tmp_path, "bart"), "torch", trial.nested_rows())
+    assert "own cache isn't used" in caplog.text
 
 
 def test_a_wrong_decoder_is_caught_by_its_probe(tiny, monkeypatch, caplog):

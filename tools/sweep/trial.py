@@ -129,6 +129,20 @@ def check_lora(base: Path, backend: str, rows: list[Row]) -> str | None:
     return remarks[0] if remarks else None
 
 
+def check_sampling(base: Path, backend: str, rows: list[Row]) -> str | None:
+    """Gives the reason why the replies were not made in batches, if there is one."""
+    learner, model = _learner(base, backend), load_published(base)
+    for group in learner.sample([row["input_ids"][:-1] for row in rows[1:]], n=2, max_new_tokens=3):
+        reply = group[1]
+        logits = model(input_ids=torch.tensor([reply.prompt_ids + reply.token_ids]), use_cache=False).logits[
+            0
+        ]
+        before_each = logits[len(reply.prompt_ids) - 1 : -1].detach().softmax(1)
+        expected = before_each[range(len(before_each)), reply.token_ids].tolist()
+        _require_close(np.exp(reply.logprobs), expected, "a reply's probabilities")
+    return learner.engine.why_no_decoder()  # type: ignore[no-any-return]
+
+
 def _in_peft(base: Path, adapter: Path) -> Any:
     return peft.PeftModel.from_pretrained(load_published(base), adapter, is_trainable=True).eval()
 
@@ -189,6 +203,7 @@ def trial(model_type: str, backends: tuple[str, ...] = ("torch", "jax")) -> dict
             found[backend] = _outcome(lambda: check_full(base, backend, expected, rows))  # noqa: B023
             if found[backend]["result"] == "trained":
                 found[f"{backend} lora"] = _outcome(lambda: check_lora(base, backend, rows))  # noqa: B023
+                found[f"{backend} sampling"] = _outcome(lambda: check_sampling(base, backend, rows))  # noqa: B023
         log.removeHandler(notices)
         log.setLevel(level)
     return found | {"notices": list(dict.fromkeys(notices.lines))}

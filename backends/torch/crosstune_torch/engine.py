@@ -14,16 +14,17 @@ from torch import Tensor
 from crosstune.backend import EXPERT_TOKENS, Batch, Cluster, DecoderSizes, Task, Totals, check_room
 from crosstune.backend import Tensor as Array
 from crosstune_torch.body import Inputs, sequence_starts
-from crosstune_torch.checks import attempt, out_of_memory
+from crosstune_torch.checks import attempt, logger, out_of_memory
 from crosstune_torch.cluster import local_device
 from crosstune_torch.cpu import tuning
 from crosstune_torch.decoder import TorchDecoder
-from crosstune_torch.generate import decode
+from crosstune_torch.generate import decode, prove_cache
 from crosstune_torch.heads import Demand, Frozen, TokenHead
 from crosstune_torch.launcher import warn_of_short_grace
 from crosstune_torch.names import Naming
 from crosstune_torch.network import Network, compute_dtype, load_network
 from crosstune_torch.optimizer import Updater
+from crosstune_torch.probe import ordinary_ids
 from crosstune_torch.tensors import placed_like
 
 T = TypeVar("T")
@@ -135,11 +136,21 @@ class TorchEngine:
         return self._cluster.gather(self._predictions(self._inputs(batches)).cpu().numpy())
 
     def generate(self, prompt: Sequence[int], limit: int, choose: Callable[[Array], int]) -> Iterator[int]:
-        def infer(work: Callable[[], T]) -> T:
-            with out_of_memory(), self._autocast():
-                return self._network.placement.infer(work)
+        return decode(
+            self._network.body.model, self._plainly, prompt, limit, choose, caches=self._own_cache_works
+        )
 
-        return decode(self._network.body.model, infer, prompt, limit, choose)
+    @cached_property
+    def _own_cache_works(self) -> bool:
+        body = self._network.body
+        reason = attempt(lambda: prove_cache(body.model, self._plainly, ordinary_ids(body, 8)))
+        if reason := next(filter(None, self._cluster.gather(reason)), None):
+            logger.info("The model's own cache isn't used, so each token reruns its whole reply: %s.", reason)
+        return not reason
+
+    def _plainly(self, work: Callable[[], T]) -> T:
+        with out_of_memory(), self._autocast():
+            return self._network.placement.infer(work)
 
     def why_no_decoder(self) -> str | None:
         return self._proof if isinstance(self._proof, str) else None

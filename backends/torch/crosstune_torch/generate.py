@@ -4,9 +4,27 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from crosstune.backend import Tensor
+from crosstune_torch.checks import is_half, require_close
+
+
+def prove_cache(model: Any, infer: Callable[[Callable[[], Any]], Any], ids: Sequence[int]) -> None:
+    """Not every model's own cache works. Compare the logits of the last two tokens with and without it."""
+
+    def logits(caches: bool) -> torch.Tensor:
+        found: list[Tensor] = []
+
+        def follow(scores: Tensor) -> int:
+            found.append(scores)
+            return ids[len(found)]
+
+        list(decode(model, infer, ids, 3, follow, caches=caches))
+        return torch.from_numpy(np.stack(found[1:]))
+
+    require_close(logits(True), logits(False), is_half(model), "it gives other results from its own cache")
 
 
 def decode(
@@ -15,11 +33,13 @@ def decode(
     prompt: Sequence[int],
     limit: int,
     choose: Callable[[Tensor], int],
+    *,
+    caches: bool,
 ) -> Iterator[int]:
     """`infer` runs a function of no arguments without gradients, in the run's precision."""
     takes = inspect.signature(model.forward).parameters
     cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in takes), None)
-    arguments: dict[str, Any] = {"use_cache": True} | (
+    arguments: dict[str, Any] = {"use_cache": caches} | (
         {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
     )
     tokens, cached = list(prompt), 0
@@ -31,7 +51,7 @@ def decode(
             cached = 0
         arguments["input_ids"] = torch.tensor([tokens[cached:]], device=model.device)
         output = infer(lambda: model(**arguments))
-        if cache_name and (cache := getattr(output, cache_name, None)) is not None:
+        if caches and cache_name and (cache := getattr(output, cache_name, None)) is not None:
             arguments[cache_name], cached = cache, len(tokens)
         tokens.append(choose(output.logits[0, -1].float().cpu().numpy()))
         yield tokens[-1]

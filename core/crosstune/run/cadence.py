@@ -1,7 +1,7 @@
 """What a run does every so many steps: it evaluates, and it saves a checkpoint."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,15 +62,16 @@ class Evaluations:
                 best = best.after(run.config, run.step, metrics)
             self.notify(lambda: run.events.on_evaluation(run=run, metrics=metrics))
         if run.config.sample_prompts:
-            replies = [(prompt, self._reply(prompt)) for prompt in run.config.sample_prompts]
+            replies = self._replies(run.config.sample_prompts)
             on_main(self.learner.cluster, lambda: self._show(replies))
         self.best, self.overdue, self.evaluated_step = best, False, run.step
         if self.out_of_patience:
             run.stop(f"{best.metric} has not improved since step {best.step}")
 
-    def _reply(self, prompt: str) -> str:
-        prompts, longest = [as_spoken(self.learner.plan, prompt)], self.run.config.sample_max_new_tokens
-        return self.learner.sample(prompts, max_new_tokens=longest, temperature=0)[0][0].text
+    def _replies(self, texts: Sequence[str]) -> list[tuple[str, str]]:
+        prompts = [as_spoken(self.learner.plan, text) for text in texts]
+        groups = self.learner.sample(prompts, 1, self.run.config.sample_max_new_tokens, temperature=0)
+        return [(text, reply.text) for text, (reply,) in zip(texts, groups, strict=True)]
 
     def _show(self, replies: list[tuple[str, str]]) -> None:
         for prompt, reply in replies:

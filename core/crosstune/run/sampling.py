@@ -139,7 +139,7 @@ class Sampler:
             reason = cast(SamplingEngine, self._engine).why_no_decoder() if rollouts else None
         slow = {r for r in rollouts if reason or (threshold and len(r.prompt) + r.room > threshold + 1)}
         message = (
-            f"Replies are made one at a time with the model's own cache, which is slower: {reason}."
+            f"Replies are made one at a time, which is slower: {reason}."
             if reason
             else f"Replies that may pass {threshold} tokens, where RoPE changes, are made one at a time."
         )

@@ -43,13 +43,16 @@ def attending(for_window: Callable[[int | None], Attend], causal: bool = True) -
 def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **other: Any) -> Attend:
     """Reads the window off the model's own mask function, since a short probe would never reach it."""
 
-    def sees(query: int, key: int) -> bool:
-        return bool(mask_function(*torch.tensor([0, 0, query, key])))
+    def sees(query: int, key: int, by_config: bool = False) -> bool:
+        try:
+            return bool(mask_function(*torch.tensor([0, 0, query, key])))
+        except IndexError:  # It looks up which tokens are of images, and the batch isn't that long.
+            return by_config
 
     if other.get("use_vmap"):
         raise UnsupportedError("it has a mask of its own")
-    causal = not sees(0, 1)
-    if local_size and not (causal and sees(local_size, 1) and not sees(local_size, 0)):
+    causal, slides = not sees(0, 1), local_size == getattr(other.get("config"), "sliding_window", None)
+    if local_size and not (causal and sees(local_size, 1, slides) and not sees(local_size, 0)):
         raise UnsupportedError("it attends in chunks, or in a window to both sides")
     return _building.get()(causal, local_size)
 
