@@ -17,12 +17,13 @@ from crosstune_jax.step import Step
 class Shapes(NamedTuple):
     replies: tuple[int, ...]
     prefill_tokens: tuple[int, ...]
+    chunk_visits: int
     chunk_scores: int
-    """For each head, in one turn of attention's loop."""
+    """The most of each in one turn of attention's loop, for each head."""
 
 
-CPU_SHAPES = Shapes((1, 8, 16, 32, 48, 64), (64, 256), 2**11)
-ACCELERATOR_SHAPES = Shapes((8, 64, 256), (256, 2048), 2**16)
+CPU_SHAPES = Shapes((1, 8, 16, 32, 48, 64), (64, 256), 32, 2**12)
+ACCELERATOR_SHAPES = Shapes((8, 64, 256), (256, 2048), 1024, 2**16)
 
 
 class JaxDecoder:
@@ -97,7 +98,7 @@ class JaxDecoder:
     def _chunked(self, visits: Sequence[Visits]) -> tuple[int, list[Visits]]:
         """How many chunks are in use, and each replica's visits as a number that seldom changes."""
         width, depth = visits[0].queries.shape[1], visits[0].pages.shape[1]
-        size = max(1, self._shapes.chunk_scores // (width * depth * PAGE))
+        size = min(self._shapes.chunk_visits, max(1, self._shapes.chunk_scores // (width * depth * PAGE)))
         used, room = -(-max(len(each.queries) for each in visits) // size), -(-self._pages // size)
         while room < used:
             room *= 4
