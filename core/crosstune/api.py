@@ -93,6 +93,7 @@ def _read_as_trained(values: dict[str, Any], recorded: Mapping[str, Any]) -> dic
         values = values | {"trainer": recorded["trainer"]}
     keys = as_trained.SFT_KEYS if trainer_name(values) in ("sft", "lm") else as_trained.TARGET_KEYS
     as_trained.warn_of_code_left_out(values, recorded)
+    as_trained.tell_of_rewards_left_out(values, recorded)
     data = values.get("dataset") if values.get("eval_dataset") is None else values["eval_dataset"]
     return as_trained.with_recorded(values, recorded, keys, data)
 

@@ -98,3 +98,9 @@ def test_chat_without_a_template_says_what_to_do(tmp_path, cli):
     (tmp_path / "chat_template.jinja").unlink()
     status, _, err = cli("chat", "--model", folder)
     assert status == 2 and "--chat-template" in err
+
+
+def test_bytes_that_are_not_text_are_refused(model, cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("caf\udce9\n"))
+    status, _, err = cli("chat", "--model", model)
+    assert status == 2 and "not UTF-8" in err

@@ -103,6 +103,9 @@ def warn_of_code_left_out(values: Mapping[str, Any], recorded: Mapping[str, Any]
     keys = ("transforms", "formatting_func", "data_collator")
     if left_out := [key for key in keys if recorded.get(key) and key not in values]:
         logger.warning("The model was trained with %s, but these rows are read without.", _names(left_out))
+
+
+def tell_of_rewards_left_out(values: Mapping[str, Any], recorded: Mapping[str, Any]) -> None:
     if recorded.get("eval_reward_funcs") and "eval_reward_funcs" not in values:
         logger.info("The run had `eval_reward_funcs`. Give that again to score replies too.")
 

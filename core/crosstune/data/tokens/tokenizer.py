@@ -15,7 +15,7 @@ from crosstune.data.chat.turns import find_turn_markers
 from crosstune.data.examples import Chat
 from crosstune.data.tokens import vocabulary
 from crosstune.data.tokens.tokenised import find_affixes, reset_backend, tokenise
-from crosstune.decoding import decode_text
+from crosstune.decoding import decode_text, first_surrogate
 from crosstune.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -103,9 +103,14 @@ def prompt_ids(
     if isinstance(prompt, Chat):
         template = ChatTemplate(tokenizer, template_kwargs)
         text = template.render(prompt, prompt=True) + find_turn_markers(template).missing_prompt
-        return tokenise(tokenizer, [text])[0].ids
-    ids = tokenise(tokenizer, [prompt])[0].ids
-    return find_affixes(tokenizer).opened(ids) + ids if add_special_tokens else ids
+    else:
+        text = prompt
+    if first_surrogate(text) is not None:
+        raise UserError("This is not UTF-8 text. Give it as UTF-8.")
+    ids = tokenise(tokenizer, [text])[0].ids
+    return (
+        find_affixes(tokenizer).opened(ids) + ids if add_special_tokens and isinstance(prompt, str) else ids
+    )
 
 
 def decode(tokenizer: Any, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
