@@ -20,7 +20,7 @@ from crosstune_jax.sharding import by_replica
 from crosstune_jax.weight import Values, bind
 
 Produced = dict[str, Array]
-"""`logprobs`, and perhaps `scores`: each [R, N], or [R, C] for one chunk."""
+"""`logprobs`, and perhaps `entropies` and `scores`: each [R, N], or [R, C] for one chunk."""
 
 
 @attrs.frozen(kw_only=True)
@@ -45,6 +45,8 @@ class ChunkedLogprobs:
 
     def zeros(self) -> Produced:
         names = ["logprobs"] if self.inputs.score_logits is None else ["logprobs", "scores"]
+        if self.inputs.batch.temperatures is not None:
+            names.append("entropies")
         return dict.fromkeys(names, jnp.zeros(self.inputs.batch.target_ids.shape))
 
     def forward(self) -> Produced:
@@ -81,8 +83,7 @@ class ChunkedLogprobs:
     def _values(self, weights: Values, rows: Array, index: Array) -> Produced:
         model, mode = self.inputs.model, self.inputs.mode
         logits = (bind(model, weights).with_copies() if mode.adapter else model).logits(rows, mode.at(index))
-        is_target = jnp.arange(logits.shape[-1]) == self._of(self.inputs.batch.target_ids, index)[..., None]
-        values = {"logprobs": jnp.where(is_target, logits, 0).sum(-1) - jax.nn.logsumexp(logits, axis=-1)}
+        values = self._of_distribution(logits, index)
         if (score := self.inputs.score_logits) is not None:
             others = {
                 name: model.with_copies().logits(self._rows(hidden, index), Mode(dtype=mode.dtype))
@@ -91,6 +92,18 @@ class ChunkedLogprobs:
             values["scores"] = jax.vmap(lambda own, theirs: score(own, theirs, jnp))(logits, others).astype(
                 jnp.float32
             )
+        return values
+
+    def _of_distribution(self, logits: Array, index: Array) -> Produced:
+        batch = self.inputs.batch
+        if batch.temperatures is not None:
+            logits = logits / self._of(batch.temperatures, index, fill=1)[..., None]
+        is_target = jnp.arange(logits.shape[-1]) == self._of(batch.target_ids, index)[..., None]
+        normaliser = jax.nn.logsumexp(logits, axis=-1)
+        values = {"logprobs": jnp.where(is_target, logits, 0).sum(-1) - normaliser}
+        if batch.temperatures is not None:
+            every = jax.lax.stop_gradient(logits - normaliser[..., None])
+            values["entropies"] = -(jnp.exp(every) * every).sum(-1)
         return values
 
     @property
@@ -104,9 +117,9 @@ class ChunkedLogprobs:
     def _places(self, index: Array) -> Array:
         return index * self._size + jnp.arange(self._size)
 
-    def _of(self, per_target: Array, index: Array) -> Array:
-        """[R, N] -> [R, C], with zeros past N."""
-        return jnp.take(per_target, self._places(index), axis=1, mode="fill", fill_value=0)
+    def _of(self, per_target: Array, index: Array, fill: int = 0) -> Array:
+        """[R, N] -> [R, C], with `fill` past N."""
+        return jnp.take(per_target, self._places(index), axis=1, mode="fill", fill_value=fill)
 
     def _rows(self, hidden: Array, index: Array) -> Array:
         """[R, T, width] -> [R, C, width]"""

@@ -189,7 +189,7 @@ class Step:
                 # The head may not have reached the padding targets, which are copies of the first.
                 real = batch.target_weights > 0
                 produced = {name: jnp.where(real, each, each[:1]) for name, each in produced.items()}
-            return self.objective.totals(batch, produced, jnp)
+            return self.objective.totals(batch, produced, jnp, jax.lax.stop_gradient)
 
         return {name: total.sum(0) for name, total in jax.vmap(one)(batch, produced).items()}
 

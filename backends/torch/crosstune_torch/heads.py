@@ -14,7 +14,7 @@ from crosstune import UserError
 from crosstune.backend import Batch, Objective
 from crosstune_torch.body import Arguments, Body, Inputs, base_of
 from crosstune_torch.checks import UnsupportedError, attempt, is_half, require_close
-from crosstune_torch.logprobs import LogitTransform, Projection, pick_logprobs
+from crosstune_torch.logprobs import LogitTransform, Projection, Targets, pick
 
 logger = logging.getLogger("crosstune.torch")
 
@@ -111,17 +111,18 @@ class TokenHead(Head):
         return self.projection.logits(states)
 
     def predictions(self, states: Tensor, batch: Batch) -> Tensor:
-        return self.projection.logprobs(states, batch.target_ids)
+        return self.projection.logprobs(states, Targets.of(batch))["logprobs"]
 
     def outputs(self, states: Tensor, batch: Batch, demand: Demand) -> dict[str, Tensor]:
+        targets = Targets.of(batch)
         if demand.objective.score_logits:
-            return self._scored(states, batch.target_ids, demand)
+            return self._scored(states, targets, demand)
         coefficients = None
         if demand.loss_of and demand.objective.linear:
             # A linear loss has the same gradient at any log-probabilities, so it is known before they are.
             zeros = torch.zeros_like(batch.target_weights, requires_grad=True)
-            (coefficients,) = torch.autograd.grad(demand.loss_of({"logprobs": zeros}), zeros)
-        return {"logprobs": self.projection.logprobs(states, batch.target_ids, coefficients)}
+            (coefficients,) = torch.autograd.grad(demand.loss_of(targets.named(zeros, zeros.detach())), zeros)
+        return self.projection.logprobs(states, targets, coefficients)
 
     def frozen(self, inputs: Inputs) -> Frozen:
         """A sharded model's projection is copied, since its weights are sharded again before it is used."""
@@ -154,18 +155,17 @@ class TokenHead(Head):
             theirs = model(input_ids=token, use_cache=False).logits[0, 0]
         require_close(self.projection.transform(ramp), theirs, False, reason)
 
-    def _scored(self, states: Tensor, target_ids: Tensor, demand: Demand) -> dict[str, Tensor]:
+    def _scored(self, states: Tensor, targets: Targets, demand: Demand) -> dict[str, Tensor]:
         projection, score, frozen = self.projection, demand.objective.score_logits, demand.frozen
         assert score is not None
 
-        def of_chunk(part: Tensor, ids: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
+        def of_chunk(part: Tensor, wanted: Targets, *others: Tensor) -> dict[str, Tensor]:
             logits = projection.logits(part)
             theirs = {name: frozen[name][1](x) for name, x in zip(frozen, others, strict=True)}
             with torch.autocast(part.device.type, enabled=False):
-                return pick_logprobs(logits, ids), score(logits, theirs, xp)
+                return pick(logits, wanted) | {"scores": score(logits, theirs, xp)}
 
-        logprobs, scores = projection.chunked(of_chunk, states, target_ids, *(x for x, _ in frozen.values()))
-        return {"logprobs": logprobs, "scores": scores}
+        return projection.chunked(of_chunk, states, targets, *(x for x, _ in frozen.values()))
 
 
 class ClassHead(Head):

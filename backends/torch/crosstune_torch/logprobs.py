@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from crosstune.backend import Batch
 from crosstune_torch.cpu.matmul import add_product, linear
 
 CHUNK_LOGITS = {"cuda": 2**28}
@@ -35,6 +36,26 @@ class LogitTransform:
 
 
 @attrs.frozen(eq=False)
+class Targets:
+    ids: Tensor
+    temperatures: Tensor | None = None
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Targets":
+        return cls(batch.target_ids, batch.temperatures)
+
+    def __getitem__(self, part: slice) -> "Targets":
+        return Targets(self.ids[part], None if self.temperatures is None else self.temperatures[part])
+
+    def split(self, rows: int) -> list["Targets"]:
+        return [self[start : start + rows] for start in range(0, len(self.ids), rows)]
+
+    def named(self, logprobs: Tensor, entropies: Tensor) -> dict[str, Tensor]:
+        """Only targets that have a temperature have entropies."""
+        return {"logprobs": logprobs} | ({} if self.temperatures is None else {"entropies": entropies})
+
+
+@attrs.frozen(eq=False)
 class Projection:
     """From hidden states to the vocabulary."""
 
@@ -48,24 +69,32 @@ class Projection:
         """[C, width] -> fp32 [C, V]"""
         return self.transform(states if self.layer is None else self.layer(states))
 
-    def logprobs(self, states: Tensor, target_ids: Tensor, coefficients: Tensor | None = None) -> Tensor:
-        """[N, width] -> [N]. Given d(loss)/d(logprobs), the gradient is found in the same pass."""
+    def logprobs(
+        self, states: Tensor, targets: Targets, coefficients: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """[N, width] -> each [N]. Given d(loss)/d(logprobs), the gradient is found in the same pass."""
         if type(self.layer) is nn.Linear and not self.layer._forward_hooks:
-            return _Logprobs.apply(states, self.layer.weight, self.layer.bias, target_ids, coefficients, self)  # type: ignore[no-any-return,no-untyped-call]
-        return self.chunked(lambda part, ids: (pick_logprobs(self.logits(part), ids),), states, target_ids)[0]
+            arguments = states, self.layer.weight, self.layer.bias, targets, coefficients, self
+            return targets.named(*_Logprobs.apply(*arguments))  # type: ignore[no-untyped-call]
+        return self.chunked(lambda part, wanted: pick(self.logits(part), wanted), states, targets)
 
-    def chunked(self, function: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> list[Tensor]:
+    def chunked(self, function: Callable[..., dict[str, Tensor]], *inputs: Any) -> dict[str, Tensor]:
         """`function` of each chunk of the inputs' rows, joined. The backward pass computes each again."""
-        chunks = zip(*(each.split(self.chunk_rows(each.device)) for each in inputs), strict=True)
+        chunks = zip(*(each.split(self.chunk_rows(inputs[0].device)) for each in inputs), strict=True)
         results = [checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks]
-        return [torch.cat(parts) for parts in zip(*results, strict=True)]
+        return {name: torch.cat([each[name] for each in results]) for name in results[0]}
 
     def chunk_rows(self, device: torch.device) -> int:
         return max(1, CHUNK_LOGITS.get(device.type, DEFAULT_CHUNK_LOGITS) // self.vocabulary)
 
 
-def pick_logprobs(logits: Tensor, target_ids: Tensor) -> Tensor:
-    return logits.log_softmax(-1).gather(1, target_ids[:, None])[:, 0]
+def pick(logits: Tensor, targets: Targets) -> dict[str, Tensor]:
+    """[C, V] -> each [C]"""
+    if targets.temperatures is None:
+        return {"logprobs": logits.log_softmax(-1).gather(1, targets.ids[:, None])[:, 0]}
+    every = (logits / targets.temperatures[:, None]).log_softmax(-1)
+    entropies = torch.special.entr(every.detach().exp()).sum(1)
+    return targets.named(every.gather(1, targets.ids[:, None])[:, 0], entropies)
 
 
 class _Logprobs(torch.autograd.Function):
@@ -77,25 +106,24 @@ class _Logprobs(torch.autograd.Function):
         states: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        target_ids: Tensor,
+        targets: Targets,
         coefficients: Tensor | None,
         projection: Projection,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         device = states.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        context.settings = projection, dtype, context.needs_input_grad
-        logprobs, context.gradients = _sweep(
-            states, weight, bias, target_ids, coefficients, *context.settings
-        )
+        context.settings = targets, projection, dtype, context.needs_input_grad
+        logprobs, entropies, context.gradients = _sweep(states, weight, bias, coefficients, *context.settings)
         if coefficients is None:
-            context.save_for_backward(states, weight, bias, target_ids)
-        return logprobs
+            context.save_for_backward(states, weight, bias)
+        context.mark_non_differentiable(entropies)
+        return logprobs, entropies
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Where the gradients are known, `upstream` is the coefficients that they were made from.
         arguments: Any = (*context.saved_tensors, upstream, *context.settings)
-        gradients = context.gradients or _sweep(*arguments)[1]
+        gradients = context.gradients or _sweep(*arguments)[2]
         context.gradients = None
         return *gradients, None, None, None
 
@@ -104,14 +132,14 @@ def _sweep(
     states: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    target_ids: Tensor,
     coefficients: Tensor | None,
+    targets: Targets,
     projection: Projection,
     dtype: torch.dtype,
     needed: tuple[bool, ...],
-) -> tuple[Tensor, list[Tensor | None]]:
-    """The log-probabilities and, given coefficients, the gradients of states, weight and bias."""
-    logprobs = states.new_empty(len(states), dtype=torch.float32)
+) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+    """Log-probabilities, entropies and, given coefficients, the gradients of states, weight and bias."""
+    logprobs, entropies = (states.new_empty(len(states), dtype=torch.float32) for _ in range(2))
     gradients = (
         []
         if coefficients is None
@@ -129,7 +157,9 @@ def _sweep(
         """Its logits are freed before the next chunk's are made."""
         inputs = states[part].to(dtype)
         logits = linear(inputs, weight, bias)
-        logprobs[part], slopes, row_scale = softmax(logits, target_ids[part], projection.transform)
+        logprobs[part], entropies[part], slopes, row_scale = softmax(
+            logits, targets[part].ids, targets[part].temperatures, projection.transform
+        )
         if coefficients is None:
             return
         # The scale of each row goes on the small matrices, which spares a pass over the large one.
@@ -145,24 +175,34 @@ def _sweep(
     with torch.autocast(states.device.type, enabled=False):
         for start in range(0, len(states), rows):
             add_chunk(slice(start, start + rows))
-    return logprobs, gradients
+    return logprobs, entropies, gradients
 
 
-def _softmax(raw: Tensor, target_ids: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor, Tensor]:
-    """Log-probabilities [C], and their derivative by `raw` as slopes [C, V] times a scale [C, 1].
+def _softmax(
+    raw: Tensor, target_ids: Tensor, temperatures: Tensor | None, transform: LogitTransform
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Log-probabilities and entropies [C], and the former's derivative by `raw`: slopes [C, V] x a scale.
 
-    `raw` is overwritten.
+    `raw` is overwritten. Without temperatures, the entropies are 0.
     """
     logits, targets = transform(raw), target_ids[:, None]
     cap_slope = 1 - (logits / transform.soft_cap) ** 2 if transform.soft_cap else None
     shifted = logits.sub_(logits.amax(1, keepdim=True))
-    picked = shifted.gather(1, targets)
-    slopes = shifted.exp_()
-    total = slopes.sum(1, keepdim=True)
+    if temperatures is None:
+        picked = shifted.gather(1, targets)
+        slopes = shifted.exp_()
+        total = slopes.sum(1, keepdim=True)
+        entropies, row_scale = torch.zeros_like(total), -transform.scale / total
+    else:
+        picked = shifted.div_(temperatures[:, None]).gather(1, targets)
+        slopes = shifted.exp()
+        total = slopes.sum(1, keepdim=True)
+        entropies = total.log() - shifted.mul_(slopes).sum(1, keepdim=True) / total
+        row_scale = -transform.scale / (total * temperatures[:, None])
     slopes.scatter_add_(1, targets, -total)
     if cap_slope is not None:
         slopes.mul_(cap_slope)
-    return (picked - total.log())[:, 0], slopes.to(raw.dtype), -transform.scale / total
+    return (picked - total.log())[:, 0], entropies[:, 0], slopes.to(raw.dtype), row_scale
 
 
 @cache

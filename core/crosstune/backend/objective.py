@@ -30,6 +30,12 @@ def linear_loss(method: F) -> F:
     return method
 
 
+def _detach(array: Array) -> Array:
+    if not hasattr(array, "detach"):
+        raise UserError("The loss calls `outputs.stop_gradient`, which this backend lacks. Use another.")
+    return array.detach()
+
+
 @attrs.frozen(eq=False)
 class Outputs:
     """What the model made of one micro-batch of N targets, S sequences and U units. All floats are fp32."""
@@ -37,6 +43,7 @@ class Outputs:
     _batch: Batch
     _xp: Namespace
     _produced: Mapping[str, Array]
+    _stop_gradient: Callable[[Array], Array] = _detach
 
     @property
     def logprobs(self) -> Array:
@@ -47,6 +54,11 @@ class Outputs:
     def reference_logprobs(self) -> Array:
         """[N] The same, from the model as it was before training."""
         return self._get(REFERENCE, "needs_reference = True")
+
+    @property
+    def entropies(self) -> Array:
+        """[N] The entropy of the distribution that each target was drawn from. It has no gradient."""
+        return self._get("entropies", "`OnlineTrainer` as its base")
 
     @property
     def scores(self) -> Array:
@@ -80,6 +92,14 @@ class Outputs:
         """[N] -> [S] The mean over each sequence's targets."""
         return self.sum(per_target) / self.lengths
 
+    def spread(self, per_sequence: Array) -> Array:
+        """[S] -> [N] Each sequence's value, at each of its targets."""
+        return per_sequence[self._batch.target_sequences]
+
+    def stop_gradient(self, array: Array) -> Array:
+        """The same values, as constants."""
+        return self._stop_gradient(array)
+
     def members(self, per_sequence: Array) -> tuple[Array, ...]:
         """[S, ...] -> one [U, ...] for each member of a group: `chosen, rejected = outputs.members(x)`."""
         size = self._batch.group_size
@@ -106,14 +126,22 @@ class Objective:
         """Whether d(total loss)/d(logprobs) is the same for any logprobs, and is the whole gradient."""
         return getattr(self.loss, "is_linear", False) and self.score_logits is None
 
-    def totals(self, batch: Batch, produced: Mapping[str, Array], xp: Namespace) -> dict[str, Array]:
+    def totals(
+        self,
+        batch: Batch,
+        produced: Mapping[str, Array],
+        xp: Namespace,
+        stop_gradient: Callable[[Array], Array] = _detach,
+    ) -> dict[str, Array]:
         """`loss` and each metric, summed over the batch's units by their weights.
 
-        `produced` has `logprobs` and perhaps `scores` and `reference_logprobs`, or has `logits`.
+        `produced` has `logprobs` and perhaps `entropies`, `scores` and `reference_logprobs`, or has `logits`.
         """
+        if batch.temperatures is not None and "entropies" not in produced:
+            raise UserError("This backend can't train at a sampling temperature. Use another.")
         if REFERENCE in batch.target_values:
             produced = {**produced, REFERENCE: batch.target_values[REFERENCE]}
-        result = self.loss(Outputs(batch, xp, produced), xp)
+        result = self.loss(Outputs(batch, xp, produced, stop_gradient), xp)
         losses, metrics = result if isinstance(result, tuple) else (result, {})
         weights = batch.unit_weights
         totals = {}

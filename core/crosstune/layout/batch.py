@@ -11,6 +11,9 @@ Array = Any
 
 Unit = Literal["target", "sample", "group"]
 
+TEMPERATURE = "crosstune.temperature"
+"""The name under which `Batch.temperatures` travel in `Batch.target_values`."""
+
 
 @attrs.frozen(eq=False)
 class Batch:
@@ -62,6 +65,11 @@ class Batch:
     def group_size(self) -> int:
         """Sequences in each group, or 1."""
         return int(self.pool_tokens.shape[-1] // self.unit_weights.shape[-1]) if self.unit == "group" else 1
+
+    @property
+    def temperatures(self) -> Array | None:
+        """[N] For sampled targets, what divides their logits. A head then also gives their `entropies`."""
+        return self.target_values.get(TEMPERATURE)
 
     def token_counts(self) -> Array:
         """[T] How many real sequences need each token: several in a shared prefix, and none in padding.
