@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from crosstune.api import evaluate, load, train
     from crosstune.backend.objective import Outputs, linear_loss
+    from crosstune.config.components import build_component, import_object
     from crosstune.config.schema import option, options
     from crosstune.data.collators import (
         DataCollatorForCompletionOnlyLM,
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
     from crosstune.registry.hooks import hookimpl
     from crosstune.run.learner import Learner
     from crosstune.run.options import TrainerConfig
+    from crosstune.run.rollouts import Prompts, Rollouts
     from crosstune.run.run import Run
     from crosstune.sampling.rollout import Reply
     from crosstune.trainers.base import Trainer
+    from crosstune.trainers.online import OnlineTrainer
     from crosstune.trainers.sft import SFTConfig, SFTTrainer
 
 _HOMES = {
@@ -41,6 +44,9 @@ _HOMES = {
     "sampling.rollout": ["Reply"],
     "monitor.events": ["StepResult"],
     "trainers.base": ["Trainer"],
+    "trainers.online": ["OnlineTrainer"],
+    "run.rollouts": ["Prompts", "Rollouts"],
+    "config.components": ["build_component", "import_object"],
     "trainers.sft": ["SFTConfig", "SFTTrainer"],
     "config.schema": ["option", "options"],
     "data.collators": [
@@ -66,10 +72,13 @@ __all__ = [
     "Document",
     "Example",
     "Learner",
+    "OnlineTrainer",
     "Outputs",
+    "Prompts",
     "Registry",
     "RegistryError",
     "Reply",
+    "Rollouts",
     "RowError",
     "Run",
     "SFTConfig",
@@ -80,8 +89,10 @@ __all__ = [
     "Trainer",
     "TrainerConfig",
     "UserError",
+    "build_component",
     "evaluate",
     "hookimpl",
+    "import_object",
     "linear_loss",
     "load",
     "option",

@@ -76,16 +76,21 @@ def test_a_kernel_that_cannot_train_here_gives_way_and_says_so(tiny, tmp_path, c
     runs.assert_same_steps(got, runs.train(tiny, tmp_path / "auto"))
 
 
+@pytest.mark.parametrize("temperature", [None, 0.7])
 @pytest.mark.parametrize("linear", [True, False])
-def test_the_chunked_head_with_bias_scale_and_cap(linear, monkeypatch):
+def test_the_chunked_head_with_bias_scale_and_cap(linear, temperature, monkeypatch):
     monkeypatch.setattr(logprobs, "DEFAULT_CHUNK_LOGITS", 4 * 50)
     torch.manual_seed(0)
     layer, states = torch.nn.Linear(8, 50), torch.randn(11, 8, requires_grad=True)
     ids, weights = torch.randint(50, (11,)), torch.randn(11)
-    got = logprobs.Projection(layer, logprobs.LogitTransform(3.0, 2.0), 50).logprobs(
-        states, ids, weights if linear else None
+    coefficients = weights if linear else None
+    produced = logprobs.Projection(layer, logprobs.LogitTransform(3.0, 2.0), 50).logprobs(
+        states, logprobs.Targets(ids, torch.full((11,), temperature) if temperature else None), coefficients
     )
-    expected = (2 * torch.tanh(3 * layer(states) / 2)).log_softmax(-1)[range(11), ids]
+    every = torch.distributions.Categorical(logits=2 * torch.tanh(3 * layer(states) / 2) / (temperature or 1))
+    got, expected = produced["logprobs"], every.log_prob(ids)
+    if temperature:
+        runs.assert_close(produced["entropies"], every.entropy().detach(), 1e-5)
     runs.assert_close(got.detach(), expected.detach(), 1e-5)
     ours, theirs = (
         torch.autograd.grad(each @ weights, [states, *layer.parameters()]) for each in (got, expected)

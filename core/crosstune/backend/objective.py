@@ -137,8 +137,6 @@ class Objective:
 
         `produced` has `logprobs` and perhaps `entropies`, `scores` and `reference_logprobs`, or has `logits`.
         """
-        if batch.temperatures is not None and "entropies" not in produced:
-            raise UserError("This backend can't train at a sampling temperature. Use another.")
         if REFERENCE in batch.target_values:
             produced = {**produced, REFERENCE: batch.target_values[REFERENCE]}
         result = self.loss(Outputs(batch, xp, produced, stop_gradient), xp)

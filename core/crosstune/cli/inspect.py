@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
+import attrs
 import numpy as np
 from rich.console import Console
 from rich.text import Text
@@ -19,6 +20,7 @@ from crosstune.data.chat.marks import common_length
 from crosstune.data.feeds.feed import Feed
 from crosstune.data.samples import IGNORE, Sample, TokenSequence
 from crosstune.data.sources.entries import check_entries
+from crosstune.data.tokens.prompt_encoder import unpack
 from crosstune.errors import UserError
 from crosstune.layout.rounds import WORTHWHILE_SAVING, prefix_saving
 from crosstune.run.plan import Plan
@@ -58,7 +60,9 @@ def show(plan: Plan, *, as_json: bool, rows: int) -> None:
         lengths.update(map(len, sample.sequences))
         if number == 0 and rows > 0 and sample.target_count:
             screen.show(Text("Targets are shown ") + screen.target("like this") + ".")
-        if number < rows:
+        if number < rows and plan.recipe.online:
+            _show_prompt(screen, sample, plan.tokenizer)
+        elif number < rows:
             _show_sample(screen, sample, plan.tokenizer, getattr(plan.config, "label_names", None))
 
     covered = f" (of at most the first {STREAM_SAMPLES:,} samples)" if streaming else ""
@@ -73,7 +77,7 @@ def show(plan: Plan, *, as_json: bool, rows: int) -> None:
         screen.heading("Steps")
         if feed.packing_fill is not None:
             screen.lines([f"packing fill: {feed.packing_fill:.1%}"])
-        per_epoch = "unknown for a stream" if streaming else f"{feed.steps_per_epoch:,}"
+        per_epoch = "unknown for a stream" if streaming else f"{plan.steps_per_epoch:,}"
         screen.lines([f"steps an epoch: {per_epoch}", f"steps in all: {plan.total_steps or 0:,}"])
         screen.lines([f"shared prefixes: {_sharing(plan, feed)}"])
 
@@ -83,6 +87,8 @@ def _sharing(plan: Plan, feed: Feed) -> str:
         return f"none, because {reason}"
     if plan.config.share_prefixes is False:
         return "none, because `share_prefixes` is false"
+    if plan.recipe.online:
+        return "a prompt is computed once for its replies"
     steps = list(islice(feed.steps(), min(SHARING_STEPS, plan.total_steps or SHARING_STEPS)))
     sizes = [
         sum(len(ids) for each in step.samples for ids in plan.reading.needed_ids(each)) for step in steps
@@ -155,6 +161,11 @@ def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any, classes: Seque
         for text, is_target in _spans(sequence, tokenizer):
             shown += (screen.target if is_target else screen.context)(_shorten(text))
         screen.show(shown)
+
+
+def _show_prompt(screen: _Screen, prompt: Sample, tokenizer: Any) -> None:
+    _show_sample(screen, attrs.evolve(prompt, values={}), tokenizer, None)
+    screen.lines([f"Its reply will be sampled. The row's columns: {', '.join(unpack(prompt)[1])}."])
 
 
 def _spans(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:

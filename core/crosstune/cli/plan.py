@@ -56,7 +56,8 @@ def _longest(plan: Plan) -> int:
     feed, limit = plan.data.train, plan.config.max_length or 0
     if feed is None or feed.sample_count is None:
         return limit
-    return min(max(sample.token_count for sample in islice(feed.samples(), 1_000_000)), 2 * limit)
+    reply = plan.recipe.online.max_new_tokens if plan.recipe.online else 0
+    return min(max(sample.token_count for sample in islice(feed.samples(), 1_000_000)) + reply, 2 * limit)
 
 
 def _rows(plan: Plan, cluster: Cluster, footprint: Footprint, longest: int) -> dict[str, str]:
@@ -79,7 +80,9 @@ def _rows(plan: Plan, cluster: Cluster, footprint: Footprint, longest: int) -> d
         verdict = "fits" if needed <= cluster.device_memory else "does NOT fit"
         rows["verdict"] = f"{verdict} in {cluster.device_memory / GIB:.2f} GiB"
     rows["batch size"] = f"{config.batch_size} {'rows' if config.packing else 'samples'}"
-    if feed and feed.token_count and feed.steps_per_epoch:
+    if online := plan.recipe.online:
+        rows["rollouts"] = str(online)
+    elif feed and feed.token_count and feed.steps_per_epoch:
         rows["tokens"] = (
             f"{feed.token_count:,} an epoch, about {feed.token_count // feed.steps_per_epoch:,} a step"
         )

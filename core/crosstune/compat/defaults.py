@@ -61,9 +61,11 @@ SHARED_DEFAULTS: Mapping[Tool, Sequence[Difference]] = {
 
 def differing(values: Values, tool: Tool, own: ForeignKeys) -> list[str]:
     """One notice of the differences that `values` leaves to the default, if there are any."""
+    mine = own.defaults.get(tool, ())
+    shared = [each for each in SHARED_DEFAULTS[tool] if all(each.key != other.key for other in mine)]
     lines = [
         f"\n  {each.key}: {each.here}; there, {each.there}"
-        for each in (*own.defaults.get(tool, ()), *SHARED_DEFAULTS[tool])
+        for each in (*mine, *shared)
         if values.get(each.key) is None and each.applies(values)
     ]
     whose = "EasyDeL's" if tool == "easydel" else "TRL's and transformers'"

@@ -23,6 +23,12 @@ _SFT_LOSSES = (None, "nll", "chunked_nll", "dft")
 def trainer_name(values: Values) -> str:
     if "trainer" in values:
         return str(convert("trainer", values["trainer"], str))
+    if "reward_funcs" in values:
+        if not Registry.exists("trainer", "grpo"):
+            raise UserError(
+                "`reward_funcs` belongs to the trainer grpo. Install it: pip install ./plugins/crosstune-rl"
+            )
+        return "grpo"
     if (key := _dpo_key(values)) and not Registry.exists("trainer", "dpo"):
         raise UserError(
             f"`{key}` belongs to the trainer dpo. Install it: pip install ./plugins/crosstune-preference"
@@ -35,8 +41,9 @@ def announce_trainer(values: Values) -> None:
     if "trainer" in values:
         return
     show_messages()
-    if key := _dpo_key(values):
-        logger.info("The config names no trainer but has `%s`, so this is `trainer: dpo`.", key)
+    if key := "reward_funcs" if "reward_funcs" in values else _dpo_key(values):
+        name = trainer_name(values)
+        logger.info("The config names no trainer but has `%s`, so this is `trainer: %s`.", key, name)
     elif any(key in values for key in TRL_SCRIPT_KEYS):
         logger.info("The config names no trainer, so this is sft. For `trl dpo`, add `--trainer dpo`.")
 

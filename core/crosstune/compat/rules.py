@@ -66,6 +66,7 @@ class ForeignKeys:
 
     rules: Mapping[str, Renamed | Ignored | Refused] = attrs.field(factory=dict)
     defaults: Mapping[Tool, Sequence[Difference]] = attrs.field(factory=dict)
+    """These take the place of what is said of the same keys for all trainers."""
     notices: Callable[[Values], Iterable[str]] = lambda _: ()
     """Whatever else to tell someone whose config was written for TRL or transformers."""
 

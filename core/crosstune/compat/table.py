@@ -119,6 +119,7 @@ TRL: dict[str, Rule] = {
     **each("f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps", _DEPENDENT),
     **each("beta label_smoothing", Refused("It belongs to `trainer: dpo`.", (None,))),
     "loss_type": Refused("For a preference loss, set `trainer: dpo`.", ("nll", "chunked_nll")),
+    "reward_funcs": Refused("It belongs to `trainer: grpo`. To only score replies, use `eval_reward_funcs`."),
     "loss_weights": Refused("One loss is trained at a time.", (None,)),
     "f_divergence_type": Refused("", ("reverse_kl",)),
     **each("ld_alpha rpo_alpha", Refused("", (None,))),

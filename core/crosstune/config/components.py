@@ -2,11 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from crosstune.config.schema import call_with_options
-from crosstune.errors import UserError
+from crosstune.errors import UserError, did_you_mean
 from crosstune.registry import Registry
+from crosstune.registry.discovery import import_named
 
 
 def component_name(category: str, spec: Any) -> str | None:
@@ -38,3 +41,20 @@ def build_component(
     if given:
         raise UserError(f"The {category} {name!r} takes no options, but got {', '.join(given)}.")
     return target
+
+
+def import_object(name: str) -> Any:
+    """What `file.py:attribute` or `module:attribute` names."""
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        raise UserError(f"{name!r} must be written as `file.py:name` or `module:name`.")
+    if source.endswith(".py") and not Path(source := str(Path(source).expanduser())).is_file():
+        raise UserError(f"The file {source} does not exist.")
+    try:
+        module = import_named(source)
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{source} failed to load: {type(error).__name__}: {error}") from error
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        raise UserError(f"{source} has no {attribute!r}.{did_you_mean(attribute, vars(module))}") from None

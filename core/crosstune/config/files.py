@@ -110,6 +110,8 @@ def same_setting(recorded: Any, value: Any) -> bool:
         return old.keys() == new.keys() and all(same_setting(old[key], new[key]) for key in old)
     if isinstance(recorded, list) and isinstance(value, list):
         return len(recorded) == len(value) and all(map(same_setting, recorded, value))
+    if isinstance(recorded, str) and isinstance(value, str) and ".py:" in value:
+        return Path(recorded).name == Path(value).name  # The file of a `file.py:function` may move.
     return recorded == value or repr(recorded) == repr(value)  # NaN equals nothing.
 
 

@@ -48,16 +48,19 @@ def open_feeds(
     backend: str | None = None,
     *,
     resuming: bool = False,
+    batch_sizes: tuple[int, int] | None = None,
 ) -> Data:
     """Open, tokenise and check the data. Of a stream, that is its first window, or nothing if `resuming`.
 
     `stratify` is the key of `Sample.values` whose classes each give the same share to a held-out set.
+    `batch_sizes` are for training and for evaluation, where those aren't the config's.
     """
+    size, evaluation_size = batch_sizes or (options.batch_size or DEFAULT_BATCH_SIZE,) * 2
     packer = build_component("packer", options.packing_strategy, backend)
     if options.packing_strategy != "bfd" and not (options.packing or options.eval_packing):
         logger.warning("`packing_strategy` has no effect without `packing: true`.")
     training = Batching(
-        options.batch_size or DEFAULT_BATCH_SIZE,
+        size,
         encoder.max_length,
         packer if options.packing else None,
         long_text_kept=packer_splits(options, backend),
@@ -65,7 +68,9 @@ def open_feeds(
         shuffle=options.shuffle,
     )
     pack_evaluation = options.packing if options.eval_packing is None else options.eval_packing
-    evaluating = attrs.evolve(training, packer=packer if pack_evaluation else None, shuffle=False)
+    evaluating = attrs.evolve(
+        training, batch_size=evaluation_size, packer=packer if pack_evaluation else None, shuffle=False
+    )
 
     # Every source is found before any is tokenised, so that a mistyped path shows at once.
     fraction = held_out_fraction(options.eval_dataset)

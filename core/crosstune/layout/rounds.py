@@ -82,6 +82,10 @@ class Layout:
         rounds = (built[start : start + self.replicas] for start in range(0, len(built), self.replicas))
         return [Round([batch for batch, _ in each], [part for _, part in each]) for each in rounds]
 
+    def idle_round(self, like: Sample) -> Round:
+        """One that adds nothing to the loss or the gradient."""
+        return Round([self._filler([like])] * self.replicas, [[]] * self.replicas)
+
     def _split(self, samples: Sequence[Sample], share: bool) -> list[Members]:
         if not samples:
             return []

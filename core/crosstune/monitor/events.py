@@ -1,7 +1,7 @@
 """What a run's events carry, and how they reach its hooks, in a fixed order."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -36,12 +36,13 @@ class StepResult:
     """The trainer's own."""
     position: Mapping[str, Any] = attrs.field(repr=False)
     """Where the data continues. What it holds may change between releases."""
+    completions: Sequence[Mapping[str, Any]] = attrs.field(default=(), repr=False)
+    """Its lines of `completions.jsonl`."""
 
     def record(self) -> dict[str, Any]:
         """The step's line in `metrics.jsonl`."""
-        own = attrs.asdict(
-            self, filter=lambda field, _: field.name not in ("ends_epoch", "metrics", "position")
-        )
+        apart = ("ends_epoch", "metrics", "position", "completions")
+        own = attrs.asdict(self, filter=lambda field, _: field.name not in apart)
         return own | {name: value for name, value in self.metrics.items() if name not in own}
 
 

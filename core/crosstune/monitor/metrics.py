@@ -9,6 +9,7 @@ import attrs
 
 from crosstune.monitor.events import RunView, StepResult
 from crosstune.storage.checkpoint import Manifest
+from crosstune.storage.completions import log_completions
 from crosstune.storage.ownership import METRICS_FILE
 from crosstune.storage.store import Store, explaining_failure
 
@@ -19,6 +20,7 @@ class MetricsLog:
     _unwritten: bytes = b""
 
     def on_step(self, run: RunView, result: StepResult) -> None:
+        log_completions(self.store, result.step, result.completions)
         if run.logs(result):
             self.write(result.record())
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+import math
 import sys
 import time
 from collections import deque
@@ -56,7 +57,9 @@ class ProgressDisplay:
             self._recent.clear()
         self._taken += 1
         self._recent.append(result)
-        self._losses.add(result.loss)
+        # A policy's loss stays near 0, however well it learns.
+        if math.isfinite(shown := result.metrics.get("reward", result.loss)):
+            self._losses.add(shown)
         self._measure(result)
         if self._cell is not None:
             if time.monotonic() - self._cell_drawn >= _NOTEBOOK_SECONDS:
@@ -108,6 +111,8 @@ class ProgressDisplay:
         memory = self._device_memory() or _process_memory()
         steps_left = self._total - result.step
         self._step, self._loss = result.step, f"loss {result.loss:.4f}"
+        if "reward" in result.metrics:
+            self._loss += f"  reward {result.metrics['reward']:.4f}"
         self._pace = f"{speed:,.0f} tokens/s" + (f"  {memory / GIB:.1f} GiB" if memory else "")
         known = steps_left and self._taken > 1
         self._left = f"{console.duration(steps_left * sum(seconds) / len(seconds))} left" if known else ""

@@ -11,7 +11,7 @@ from crosstune.data.formats.rows import RowView
 from crosstune.data.tokens.tokenizer import decode
 from crosstune.errors import UserError
 from crosstune.rewards.call_syntax import SYNTAXES, Call, calls_in_any_syntax
-from crosstune.rewards.questions import Question, by_column, question_in_row
+from crosstune.rewards.questions import Question, by_column, question_about, question_in_row
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +36,30 @@ class RewardInputs(NamedTuple):
 
 
 def reward_inputs(
-    rows: Sequence[Row], replies: Sequence[Reply], tokenizer: Any, columns: Mapping[str, str] | None = None
+    rows: Sequence[Row],
+    replies: Sequence[Reply],
+    tokenizer: Any,
+    columns: Mapping[str, str] | None = None,
+    *,
+    prompts: Sequence[str | Chat | list[int]] | None = None,
 ) -> RewardInputs:
     """What rewards are given for `replies[i]` to `rows[i]`. `columns` is the config key of that name.
 
     Prompts and completions are lists of messages for chats, and strings otherwise. A message that calls
-    tools in its template's syntax has `tool_calls`.
+    tools in its template's syntax has `tool_calls`. Given `prompts`, the rows supply only the columns.
     """
     viewed = [row if isinstance(row, RowView) else RowView(row, columns or {}) for row in rows]
-    return inputs_for([question_in_row(row, tokenizer) for row in viewed], replies, tokenizer)
+    if prompts is None:
+        questions = [question_in_row(row, tokenizer) for row in viewed]
+    else:
+        questions = [question_about(*pair, tokenizer) for pair in zip(prompts, viewed, strict=True)]
+    return inputs_for(questions, replies, tokenizer)
+
+
+def reward_columns(rows: Sequence[Row], tokenizer: Any) -> dict[str, list[Any]]:
+    """Only the `columns` of `reward_inputs`. The rows need no prompts."""
+    viewed = (row if isinstance(row, RowView) else RowView(row, {}) for row in rows)
+    return by_column([question_about("", row, tokenizer) for row in viewed])
 
 
 def inputs_for(questions: Sequence[Question], replies: Sequence[Reply], tokenizer: Any) -> RewardInputs:

@@ -2,16 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from crosstune.config.components import build_component, component_name
+from crosstune.config.components import build_component, component_name, import_object
 from crosstune.config.schema import call_with_options
 from crosstune.data.formats.cells import brief
-from crosstune.errors import UserError, did_you_mean
+from crosstune.errors import UserError
 from crosstune.registry import Registry
-from crosstune.registry.discovery import import_named
 
 Reward = Callable[..., Any]
 
@@ -30,8 +29,7 @@ def load_reward(spec: Any) -> tuple[str, Reward]:
     elif ":" not in name or Registry.exists("reward", name):
         reward = build_component("reward", spec)
     else:
-        module, _, name = name.rpartition(":")
-        reward = _imported(module, name)
+        reward, name = import_object(name), name.rpartition(":")[2]
         if inspect.isclass(reward):
             reward = call_with_options(reward, given, f"reward {name!r}")
         elif given:
@@ -47,19 +45,6 @@ def with_absolute_path(spec: Any) -> Any:
         return {**spec, "name": with_absolute_path(spec["name"])}
     file, _, function = spec.rpartition(":") if isinstance(spec, str) else ("", "", "")
     return f"{Path(file).expanduser().absolute()}:{function}" if file.endswith(".py") else spec
-
-
-def _imported(source: str, attribute: str) -> Any:
-    if source.endswith(".py") and not Path(source := str(Path(source).expanduser())).is_file():
-        raise UserError(f"The file {source} does not exist.")
-    try:
-        module = import_named(source)
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{source} failed to load: {type(error).__name__}: {error}") from error
-    try:
-        return reduce(getattr, attribute.split("."), module)
-    except AttributeError:
-        raise UserError(f"{source} has no {attribute!r}.{did_you_mean(attribute, vars(module))}") from None
 
 
 def _own_name(reward: Any) -> str:

@@ -29,7 +29,11 @@ class Question:
 
 def question_in_row(row: RowView, tokenizer: Any) -> Question:
     """For a row as `Learner.sample` reads it: in any format, with its reply or without."""
-    prompt = read_prompt(row.data, row.columns)
+    return question_about(read_prompt(row.data, row.columns), row, tokenizer)
+
+
+def question_about(prompt: str | Chat | list[int], row: RowView, tokenizer: Any) -> Question:
+    """For a prompt that has been read from `row` already."""
     try:
         reference = _split(read_example(row).contents[0], tokenizer)[1]
     except RowError:  # The prompt could be read, so it is the reply that is missing.
@@ -67,7 +71,10 @@ def _split(content: Content, tokenizer: Any) -> tuple[str | Chat | list[int], st
             given = read_prompt({"input_ids": ids, "labels": targets}, {})
             assert isinstance(given, list)
             rest = ids[len(given) :][targets[len(given) :] != IGNORE]
-            return given, decode(tokenizer, rest.tolist()) or None
+            # Before a run there may be no tokenizer, and it is enough to know that there is a reply.
+            return given, (
+                decode(tokenizer, rest.tolist()) if tokenizer else " ".join(map(str, rest))
+            ) or None
 
 
 def _written(reply: Message) -> str:

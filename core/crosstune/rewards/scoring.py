@@ -1,18 +1,23 @@
 """The rewards that a config names, scored together."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.errors import UserError, did_you_mean
+from crosstune.data.examples import Row
+from crosstune.data.formats.rows import RowView
+from crosstune.errors import RowError, UserError, did_you_mean
 from crosstune.rewards.calling import RewardCall, parameters
 from crosstune.rewards.comparison import Comparison
 from crosstune.rewards.loading import Reward, load_reward
+from crosstune.rewards.questions import by_column, question_about
 
+_ROWS_OF_A_FORM = 1000
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 
 
@@ -46,6 +51,20 @@ class Rewards:
         for name, reward in self._rewards.items():
             if isinstance(reward, Comparison) and (fault := reward.fault_in(columns)):
                 raise UserError(f"`{self._key}`: The reward {name!r} can't score these rows. {fault}")
+
+    def check_rows(self, rows: Iterable[Row], extra: Iterable[str] = ()) -> list[str]:
+        """`check` the columns of a dataset's rows, if it has any, and give their names."""
+        seen, questions = Counter[frozenset[str]](), []
+        for row in rows:
+            viewed = row if isinstance(row, RowView) else RowView(row, {})
+            seen[form := frozenset(viewed.filled())] += 1
+            if seen[form] <= _ROWS_OF_A_FORM:
+                with suppress(RowError):  # It is reported, with its place, when it is tokenised.
+                    questions.append(question_about("", viewed, None))
+        columns = by_column(questions)
+        if questions:
+            self.check(columns, extra)
+        return list(columns)
 
     def score(
         self,

@@ -106,7 +106,8 @@ class Checkpoints:
             best=attrs.asdict(self.evaluations.best),
             evaluation_due=self.evaluations.is_due(position),
         )
-        self.learner.writer.checkpoint(self.store, manifest, self.learner.references)
+        drawn = position.drawn if self.learner.plan.recipe.online else None
+        self.learner.writer.checkpoint(self.store, manifest, self.learner.references, drawn)
         self.saved, self._pruned = manifest, False
         url = f"{self.store.url}/{checkpoint_name(position.step)}"
         path = url if "://" in url else Path(url)

@@ -31,7 +31,8 @@ class Driver:
         """`store` is ready for the run, and holds the checkpoint of `start` unless that is step 0."""
         self._run, self._learner, self._store, self._signals = run, learner, store, signals
         self._start, self._log = start, MetricsLog(store)
-        self._scores_untrained = learner.plan.exam is not None and not start.step
+        samples_replies = learner.plan.exam or (learner.plan.recipe.online and learner.plan.data.evaluation)
+        self._scores_untrained = bool(samples_replies) and not start.step
         self._evaluations = Evaluations(
             run=run,
             learner=learner,

@@ -32,9 +32,12 @@ def score_losses(learner: Learner, *, most_batches: int | None = None) -> dict[s
     """`eval_loss` and the trainer's metrics; `eval_<name>_loss` and so on for named sets."""
     metrics: dict[str, float] = {}
     for name, feed in learner.plan.data.evaluation.items():
-        steps = learner.laid_out(islice(feed.steps(), most_batches), feed)
+        steps = islice(feed.steps(), most_batches)
         with activity(f"Evaluating {name}".strip(), "batches", feed.steps_per_epoch) as shown:
-            scores = learner.score(rounds for _, rounds in shown.counting(steps))
+            if learner.plan.recipe.online:
+                scores = learner.score_online(shown.counting(steps), [each.name for each in feed.reports])
+            else:
+                scores = learner.score(rounds for _, rounds in shown.counting(learner.laid_out(steps, feed)))
         metrics |= {metric_prefix(name) + key: value for key, value in scores.items()}
     return metrics
 

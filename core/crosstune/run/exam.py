@@ -15,7 +15,7 @@ from crosstune.errors import RowError, UserError
 from crosstune.models.configs import position_limit
 from crosstune.models.heads import Head
 from crosstune.rewards import Rewards
-from crosstune.rewards.questions import Question, by_column, question_in_content
+from crosstune.rewards.questions import Question, by_column, question_about, question_in_content
 from crosstune.run.options import TrainerConfig
 from crosstune.run.recipe import Recipe
 
@@ -61,6 +61,8 @@ def set_exam(
         # Rewards also get the columns that formatting or `ignore_keys` kept from the trainer.
         columns = RowView({**row.data, **viewed.data}, {**row.columns, **viewed.columns})
         question = question_in_content(example.contents[0], columns, tokenizer)
+        if recipe.online:  # Its transform has left the reply off.
+            question = question_about(question.prompt, columns, tokenizer)
         ids = _ids(question, config, tokenizer)
         if not ids or (is_hard and len(ids) >= limit):
             raise UserError(

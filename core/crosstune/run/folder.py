@@ -24,6 +24,7 @@ from crosstune.storage.checkpoint import (
     publish_checkpoint,
     sealed_steps,
 )
+from crosstune.storage.completions import start_completions
 from crosstune.storage.disk import DiskStore
 from crosstune.storage.ownership import (
     DATA_FILE,
@@ -86,6 +87,8 @@ def start_folder(store: Store, plan: Plan, start: Manifest, checkpoint: Checkpoi
         store.write(METRICS_FILE, history)
         if replies or REPLIES_FILE in store.names():
             store.write(REPLIES_FILE, replies)
+        if plan.recipe.online:
+            start_completions(store, checkpoint.home if checkpoint else None, start.step)
         store.write(DATA_FILE, _data_summary(plan))
         if checkpoint:
             best_step = start.best.get("step") if plan.config.load_best_model_at_end else None

@@ -3,9 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -15,28 +16,35 @@ from crosstune.backend.features import features, require_features
 from crosstune.config.components import build_component
 from crosstune.config.schema import changed
 from crosstune.console import activity
+from crosstune.data.chat.template import ChatTemplate
+from crosstune.data.examples import Example, Message
 from crosstune.data.feeds.feed import Feed
 from crosstune.data.feeds.given import GivenRows
 from crosstune.data.feeds.prefetch import prefetch
 from crosstune.data.samples import Sample, Step, digest_of
+from crosstune.data.tokens.follow_up import follow_up_ids
 from crosstune.errors import DivergedError, UserError
 from crosstune.layout.rounds import Collator, Layout, Round
 from crosstune.monitor.events import StepResult
 from crosstune.registry import Registry
 from crosstune.run.devices import Devices, explaining_memory
 from crosstune.run.experts import balance_arguments, take_expert_metrics
+from crosstune.run.online import Drawer, mean_metrics
 from crosstune.run.options import TrainerConfig
 from crosstune.run.output import Writer
 from crosstune.run.plan import Plan, takes_features
-from crosstune.run.processes import everywhere, on_all
+from crosstune.run.processes import everywhere, on_all, on_main
 from crosstune.run.reference import References, with_references
-from crosstune.run.sampling import Sampler, SamplingOptions
+from crosstune.run.rollouts import Drawn
+from crosstune.run.sampling import Sampler, SamplingOptions, prompt_tokens, stop_ids
 from crosstune.sampling.responses import Respond
 from crosstune.sampling.rollout import Reply
 from crosstune.storage.base_digest import warn_of_changed_base
 from crosstune.storage.store import open_store
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @attrs.frozen
@@ -47,6 +55,8 @@ class Position:
     data: Mapping[str, Any] = attrs.field(factory=dict)
     """Where the feed continues."""
     ends_epoch: bool = False
+    drawn: Drawn = attrs.field(factory=Drawn)
+    """What an online trainer's last rollouts have left for later steps."""
 
 
 class Learner:
@@ -61,7 +71,8 @@ class Learner:
         require_features(config.backend, plan.needs)
         Registry.get_or_raise("optimizer", config.optim, backend=config.backend)
         _refuse_sharing(config, plan.why_no_trees)
-        stores_reference = plan.recipe.needs_reference and not task.objective.live_reference
+        has_own_reference = task.objective.live_reference or plan.recipe.online
+        stores_reference = plan.recipe.needs_reference and not has_own_reference
         if stores_reference and config.streaming and plan.data.train:
             raise UserError(
                 f"The trainer {config.trainer} compares with the model as it was, whose log-probabilities "
@@ -93,6 +104,11 @@ class Learner:
         """The weights and the optimiser's state may be partly changed, and so belong to no step."""
         self._rows = GivenRows(config, plan.encoder)
         self._untrained: Learner | None = None
+        self._initial: dict[str, Tensor] = {}
+        """An online trainer's reference, where that is an adapter, or a model that has no name to load by."""
+        swaps_weights = self.engine.adapter or plan.spec.native is not None
+        if plan.recipe.online and plan.recipe.needs_reference and swaps_weights:
+            self._initial = self._copy_of_weights()
 
     # What a user calls. The rest is the core's own, and may change.
 
@@ -119,6 +135,10 @@ class Learner:
         assert rate is not None
         with explaining_memory(self.config):
             samples = self._samples(rows)
+            if online := self.plan.recipe.online:
+                if online.steps_per_rollout > 1:
+                    raise UserError(f"`step` takes one step, and this config draws {online}. Use `train`.")
+                return self.update_online(iter([Step(samples)]), rate, [GivenRows.NAME])
             if self.references and not self._untrained:
                 self._untrained = self._copy_for_reference()
             return self.update(Step(samples), self._rounds(samples), rate, began, [GivenRows.NAME])
@@ -126,17 +146,33 @@ class Learner:
     def evaluate(self, rows: Iterable[Any]) -> dict[str, float]:
         """`eval_loss` and the trainer's metrics on these rows, without dropout."""
         with explaining_memory(self.config):
-            scores = self.score([self._rounds(self._samples(rows))])
+            if self.plan.recipe.online:
+                scores = self.score_online([Step(self._samples(rows))], [GivenRows.NAME])
+            else:
+                scores = self.score([self._rounds(self._samples(rows))])
         return {f"eval_{name}": value for name, value in scores.items()}
 
     def logprobs(self, rows: Iterable[Any]) -> list[Tensor]:
-        """For each row, the log-probability of each of its targets, in order. Without dropout."""
+        """For each row, the log-probability of each of its targets, in order. Without dropout.
+
+        An online trainer's rows have no targets, so it gives the `Example`s of its rollouts.
+        """
         self.plan.spec.head.require_tokens("give log-probabilities of targets", "Use `evaluate`.")
-        samples, by_row = self._samples(rows), dict[int, list[Tensor]]()
-        with explaining_memory(self.config):
-            for sample, logprobs in zip(samples, self.predict(samples), strict=True):
-                by_row.setdefault(sample.row, []).append(logprobs)
-        return [np.concatenate(by_row[row]) for row in sorted(by_row)]
+        return self._by_row(
+            self._drawer.samples(list(rows)) if self.plan.recipe.online else self._samples(rows)
+        )
+
+    def reference_logprobs(self, examples: Iterable[Example]) -> list[Tensor]:
+        """As `logprobs`, from the model as it was loaded. For an online trainer that `needs_reference`."""
+        if not (self.plan.recipe.online and self.plan.recipe.needs_reference):
+            raise UserError("`reference_logprobs` is for an `OnlineTrainer` with `needs_reference = True`.")
+        return self._predict_untrained(self._drawer.samples(list(examples)))
+
+    def logits(self, rows: Iterable[Any]) -> list[Tensor]:
+        """For each row, a classifier's logits [sequences, classes]. Without dropout."""
+        if not self.plan.spec.head.pools:
+            raise UserError("`logits` is for a classifier. A language model has `logprobs`.")
+        return self._by_row(self._samples(rows))
 
     def sample(
         self,
@@ -171,6 +207,23 @@ class Learner:
         turns = [each.turns for each in self.sampler.finished(rollouts, options, respond)]
         return [turns[at : at + n] for at in range(0, len(turns), n)]
 
+    def encode_prompt(self, prompt: Any) -> list[int]:
+        """The ids from which `sample` would start."""
+        return prompt_tokens(self.plan, prompt)
+
+    def encode_response(self, messages: Sequence[Message]) -> list[int]:
+        """For `converse`, the ids that follow a turn: tools' results or the user's words, and the header."""
+        return follow_up_ids(self._template, self.stop_ids, messages)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply."""
+        return stop_ids(self.plan)
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on the main process alone. All get its result, which must be JSON, or its error."""
+        return on_main(self.cluster, action)
+
     def save(self, output_dir: str | Path) -> None:
         """Write the model, or with LoRA the adapter, as `train` leaves it in its `output_dir`."""
         self.writer.model(open_store(str(output_dir)), self.position.step, {"steps": self.position.step})
@@ -188,12 +241,22 @@ class Learner:
         yield from prefetch((step, rounds(step)) for step in steps)
 
     def update(
-        self, step: Step, rounds: list[Round], learning_rate: float, began: float, sources: Sequence[str]
+        self,
+        step: Step,
+        rounds: list[Round],
+        learning_rate: float,
+        began: float,
+        sources: Sequence[str],
+        units: float | None = None,
+        left: Drawn | None = None,
     ) -> StepResult:
-        """Take one step. `sources` names where its samples came from, in case it isn't finite."""
+        """Take one step. `sources` names where its samples came from, in case it isn't finite.
+
+        An online step has `units` that aren't in its rounds, and rollouts that are `left` after it.
+        """
         engine, number = self.engine, self.position.step + 1
         # Weigh the whole step first and divide once, so that its layout can't matter.
-        weight = _total_weight(rounds) or 1.0
+        weight = units or _total_weight(rounds) or 1.0
         computed, balance = 0, balance_arguments(self.plan, engine, rounds, weight)
         for index, each in enumerate(rounds):
             seed = _dropout_seed(self.config.seed, number, index)
@@ -203,7 +266,7 @@ class Learner:
         self.updating = True
         totals, grad_norm = engine.update(learning_rate)
         if applied := np.isfinite(totals["loss"]) and math.isfinite(grad_norm):
-            self.position = Position(number, step.position, step.ends_epoch)
+            self.position = Position(number, step.position, step.ends_epoch, left or Drawn())
         self.updating = False
         if not applied:
             error = self._diverged(rounds, float(totals["loss"]) / weight, grad_norm, sources)
@@ -226,8 +289,31 @@ class Learner:
             position=step.position,
         )
 
-    def score(self, steps: Iterable[list[Round]]) -> dict[str, float]:
-        """The loss and the trainer's metrics, over all the units of these steps."""
+    def update_online(
+        self, prompts: Iterator[Step], learning_rate: float, sources: Sequence[str]
+    ) -> StepResult:
+        """Take one step on the rollouts that are left, or else on new ones for the next `prompts`."""
+        began, drawn, position = time.perf_counter(), self.position.drawn, self.position.data
+        if not drawn.steps:
+            asked = next(prompts)
+            drawn, position = self._drawer.draw(asked, sources, self.position.step, drawn), asked.position
+        step, rounds, units = self._drawer.next_step(drawn, position)
+        result = self.update(step, rounds, learning_rate, began, ["rollouts"], units, drawn.after_a_step())
+        return attrs.evolve(
+            result, metrics={**drawn.metrics, **result.metrics}, completions=drawn.completions
+        )
+
+    def score_online(self, prompts: Iterable[Step], sources: Sequence[str]) -> dict[str, float]:
+        """The loss and the trainer's metrics, on new rollouts for each batch of prompts."""
+        batches = []
+        for batch, asked in enumerate(prompts):
+            drawn = self._drawer.draw(asked, sources, self.position.step, self.position.drawn, batch=batch)
+            _, rounds, units = self._drawer.next_step(drawn, {})
+            batches.append((len(asked.samples), self.score([rounds], units or 1.0) | drawn.metrics))
+        return mean_metrics(batches)
+
+    def score(self, steps: Iterable[list[Round]], units: float | None = None) -> dict[str, float]:
+        """The loss and the trainer's metrics, over all the units of these steps, or over so many."""
         totals: Totals = {}
         weight = 0.0
         for rounds in steps:
@@ -235,16 +321,59 @@ class Learner:
             for each in rounds:
                 for name, total in self.engine.evaluate(each.batches).items():
                     totals[name] = totals.get(name, 0) + np.asarray(total, np.float64)
-        return self._summarize(totals, weight)
+        return self._summarize(totals, units or weight)
 
     def predict(self, samples: Sequence[Sample]) -> list[Tensor]:
         """For each sample, its targets' log-probabilities [N] or its sequences' logits [S, classes]."""
-        found: dict[int, Tensor] = {}
-        for each in self.layout.rounds(samples):
+        count = self.plan.spec.head.output_count
+        found = {id(sample): np.empty(0, np.float32) for sample in samples}
+        wanted = [sample for sample in samples if count(sample)]
+        for each in self.layout.rounds(wanted) if wanted else ():
             for members, values in zip(each.samples, self.engine.predict(each.batches), strict=True):
-                ends = np.cumsum([self.plan.spec.head.output_count(s) for s in members], dtype=int)
+                ends = np.cumsum(list(map(count, members)), dtype=int)
                 found.update(zip(map(id, members), np.split(values, ends), strict=False))
         return [found[id(sample)] for sample in samples]
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.config.chat_template_kwargs)
+
+    @property
+    def _drawer(self) -> Drawer:
+        recipe = self.plan.recipe
+        assert recipe.online is not None
+        return Drawer(
+            plan=self.plan,
+            online=recipe.online,
+            cluster=self.cluster,
+            layout=self.layout,
+            rollout=partial(recipe.online.rollout, self),
+            reference=self._predict_untrained if recipe.needs_reference else None,
+        )
+
+    def _by_row(self, samples: list[Sample]) -> list[Tensor]:
+        by_row: dict[int, list[Tensor]] = {}
+        with explaining_memory(self.config):
+            for sample, values in zip(samples, self.predict(samples), strict=True):
+                by_row.setdefault(sample.row, []).append(values)
+        return [np.concatenate(by_row[row]) for row in sorted(by_row)]
+
+    def _predict_untrained(self, samples: Sequence[Sample]) -> list[Tensor]:
+        if not self.position.step:
+            return self.predict(samples)
+        if not self._initial:
+            self._untrained = self._untrained or self._copy_for_reference()
+            return self._untrained.predict(samples)
+        current, self.updating = self._copy_of_weights(), True
+        try:
+            self.engine.load_weights(self._initial)
+            return self.predict(samples)
+        finally:
+            self.engine.load_weights(current)
+            self.updating = False
+
+    def _copy_of_weights(self) -> dict[str, Tensor]:
+        return {name: np.array(tensor) for name, tensor in self.engine.weights()}
 
     def _samples(self, rows: Iterable[Any]) -> list[Sample]:
         samples: list[Sample] = []

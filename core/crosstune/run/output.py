@@ -18,8 +18,16 @@ from crosstune.run.plan import Plan
 from crosstune.run.processes import on_all
 from crosstune.run.record import settings_without_a_run
 from crosstune.run.reference import References
+from crosstune.run.rollouts import Drawn
 from crosstune.storage import card
-from crosstune.storage.checkpoint import OPTIMIZER_STEM, REFERENCE_STEM, Manifest, publish_checkpoint, seal
+from crosstune.storage.checkpoint import (
+    OPTIMIZER_STEM,
+    REFERENCE_STEM,
+    ROLLOUTS_FILE,
+    Manifest,
+    publish_checkpoint,
+    seal,
+)
 from crosstune.storage.model_files import ModelFiles
 from crosstune.storage.ownership import check_base_survives, publish_model
 from crosstune.storage.store import Store, explaining_failure
@@ -66,7 +74,9 @@ class Writer:
 
         self._on_main(store, write, weights)
 
-    def checkpoint(self, store: Store, manifest: Manifest, references: References | None) -> None:
+    def checkpoint(
+        self, store: Store, manifest: Manifest, references: References | None, drawn: Drawn | None
+    ) -> None:
         weights, state = self._weights(), self.engine.optimizer_state()
 
         def write(staged: Path) -> None:
@@ -74,6 +84,8 @@ class Writer:
             write_weights(staged, state, OPTIMIZER_STEM)
             if references:
                 write_weights(staged, references.tensors().items(), REFERENCE_STEM)
+            if drawn:
+                (staged / ROLLOUTS_FILE).write_text(drawn.to_json(), encoding="utf-8")
             seal(staged, manifest)
             publish_checkpoint(store, staged, manifest.step)
 

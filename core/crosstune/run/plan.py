@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -15,6 +16,7 @@ from crosstune.data.formats.rows import view
 from crosstune.data.pipeline import open_feeds, packer_splits, training_rows
 from crosstune.data.tokens.encoder import Encoder
 from crosstune.data.tokens.lengths import LongText
+from crosstune.data.tokens.prompt_encoder import PromptEncoder
 from crosstune.data.tokens.tokenizer import load_tokenizer
 from crosstune.data.tokens.vocabulary import read_roles
 from crosstune.errors import UserError
@@ -53,6 +55,10 @@ class Plan:
     """The model as an engine gets it."""
     exam: Exam | None = None
     """What is asked and scored at each evaluation, if `eval_reward_funcs` is set."""
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return _steps_per_epoch(self.data, self.recipe)
 
     @property
     def pad_id(self) -> int | None:
@@ -99,6 +105,8 @@ class Plan:
             (config.share_prefixes is True, "prefix_trees", "`share_prefixes: true`"),
             (own_value(config, "router_aux_loss_coef"), "balance", "`router_aux_loss_coef`"),
             (config.sample_prompts, "generation", "`sample_prompts`"),
+            (self.recipe.online, "generation", trainer),
+            (self.recipe.online, "temperature", trainer),
             (self.exam, "generation", "`eval_reward_funcs`"),
         ]
         return {feature: cause for is_wanted, feature, cause in wanted if is_wanted}
@@ -107,11 +115,11 @@ class Plan:
         """What an engine is built from."""
         recipe, lora = self.recipe, self.spec.lora
         adapter_is_new = lora is not None and lora.stored is None
+        # An online trainer's rollouts are scored once, however many steps they serve.
+        live_reference = recipe.needs_reference and adapter_is_new and not recipe.online
         return Task(
             model=self.spec,
-            objective=attrs.evolve(
-                recipe.objective, live_reference=recipe.needs_reference and adapter_is_new
-            ),
+            objective=attrs.evolve(recipe.objective, live_reference=live_reference),
             options=self.config,
             frozen={name: _frozen_spec(self, name, source) for name, source in recipe.frozen_models.items()},
             adapt_model=recipe.adapt_model,
@@ -158,8 +166,12 @@ def make_plan(
     encoder = _encoder(config, recipe, tokenizer, model_config, packs=feeds)
     data = Data(None, {})
     if feeds:
-        data = open_feeds(config, encoder, recipe.stratify, config.backend, resuming=resumed is not None)
-    total_steps = _total_steps(config, data)
+        online = recipe.online
+        sizes = (online.prompts_per_rollout, online.prompts_per_evaluation) if online else None
+        data = open_feeds(
+            config, encoder, recipe.stratify, config.backend, resuming=resumed is not None, batch_sizes=sizes
+        )
+    total_steps = _total_steps(config, _steps_per_epoch(data, recipe))
     return Plan(
         config=defaults.in_whole_steps(config, total_steps),
         recipe=recipe,
@@ -194,7 +206,10 @@ def _encoder(
     long_text: LongText = "split" if recipe.splits_long_text else "cut"
     if packer_splits(config, config.backend):
         long_text = "keep" if packs else "split"
-    return Encoder(
+    if recipe.online and data_collator is not None:
+        raise UserError(f"The trainer {config.trainer} sets its own targets. Remove the collator.")
+    kind = partial(PromptEncoder, room=recipe.online.max_new_tokens) if recipe.online else Encoder
+    return kind(
         tokenizer,
         config,
         recipe.transform,
@@ -206,10 +221,16 @@ def _encoder(
     )
 
 
-def _total_steps(config: TrainerConfig, data: Data) -> int | None:
-    if config.max_steps or data.train is None or data.train.steps_per_epoch is None:
+def _steps_per_epoch(data: Data, recipe: Recipe) -> int | None:
+    if data.train is None or data.train.steps_per_epoch is None:
+        return None
+    return data.train.steps_per_epoch * (recipe.online.steps_per_rollout if recipe.online else 1)
+
+
+def _total_steps(config: TrainerConfig, steps_per_epoch: int | None) -> int | None:
+    if config.max_steps or steps_per_epoch is None:
         return config.max_steps
-    return math.ceil(round(config.num_train_epochs * data.train.steps_per_epoch, 6))
+    return math.ceil(round(config.num_train_epochs * steps_per_epoch, 6))
 
 
 def _without_dropout(spec: ModelSpec) -> ModelSpec:

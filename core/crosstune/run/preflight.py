@@ -26,6 +26,7 @@ from crosstune.run.processes import on_main
 from crosstune.run.sampling import as_spoken, prompt_tokens
 from crosstune.storage.base_digest import DIGEST_KEY
 from crosstune.storage.checkpoint import Checkpoint
+from crosstune.storage.completions import check_completions
 from crosstune.storage.disk import DiskStore
 from crosstune.storage.store import Store, explaining_failure
 
@@ -61,6 +62,8 @@ def check_plan(plan: Plan, store: Store) -> None:
             "`warmup_steps` is %d and the run has %d steps, so it never reaches `learning_rate`.",
             *(config.warmup_steps, plan.total_steps),
         )
+    if plan.recipe.online:
+        check_completions(store)
     if config.sample_prompts:
         plan.spec.head.require_tokens("generate", "Remove `sample_prompts`.")
     for prompt in config.sample_prompts:

@@ -10,6 +10,7 @@ from crosstune.backend.objective import Objective
 from crosstune.data.examples import Example, Row
 from crosstune.layout.batch import Unit
 from crosstune.run.options import TrainerConfig
+from crosstune.run.rollouts import Online
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -21,6 +22,7 @@ class Recipe:
     data_collator: Callable[[Any], Any] | None
     splits_long_text: bool
     stratify: str | None
+    online: Online | None
 
     unit: Unit
     objective: Objective

@@ -12,9 +12,11 @@ import attrs
 from crosstune.config.components import component_name
 from crosstune.config.files import plain, python_only, to_yaml
 from crosstune.config.schema import own_value, yielded_keys
+from crosstune.config.values import map_strings
 from crosstune.registry import Registry, find, plugins
 from crosstune.registry.discovery import OWN_DISTRIBUTION
 from crosstune.rewards.loading import with_absolute_path
+from crosstune.run.options import TrainerConfig
 from crosstune.run.plan import Plan
 from crosstune.storage.ownership import RUN_MARK
 
@@ -40,6 +42,9 @@ def settings(plan: Plan) -> dict[str, Any]:
     }
     if plan.exam:
         values["eval_reward_funcs"] = list(map(with_absolute_path, values["eval_reward_funcs"]))
+    if plan.recipe.online:
+        own_keys = values.keys() - attrs.fields_dict(TrainerConfig).keys()
+        values |= {key: map_strings(with_absolute_path, values[key]) for key in own_keys}
     if "://" not in plan.config.output_dir:
         values["output_dir"] = str(Path(plan.config.output_dir).expanduser().absolute())
     values |= plan.recipe.python_only

@@ -21,8 +21,10 @@ from crosstune.run.learner import Learner, Position
 from crosstune.run.options import TrainerConfig
 from crosstune.run.plan import Plan
 from crosstune.run.record import settings
+from crosstune.run.rollouts import Drawn
 from crosstune.storage.checkpoint import (
     OPTIMIZER_STEM,
+    ROLLOUTS_FILE,
     Checkpoint,
     DamagedError,
     Manifest,
@@ -182,4 +184,7 @@ def load_weights(learner: Learner, checkpoint: Checkpoint) -> None:
 def restore(learner: Learner, checkpoint: Checkpoint, start: Manifest) -> None:
     load_weights(learner, checkpoint)
     learner.engine.load_optimizer_state(Weights.in_folder(checkpoint.folder, OPTIMIZER_STEM), start.step)
-    learner.position = Position(start.step, start.data_position)
+    drawn = Drawn()
+    if learner.plan.recipe.online:
+        drawn = Drawn.from_json((checkpoint.folder / ROLLOUTS_FILE).read_bytes())
+    learner.position = Position(start.step, start.data_position, drawn=drawn)

@@ -102,7 +102,9 @@ def _announce(plan: Plan, devices: str) -> None:
     assert feed is not None
     plan.data.log_reports()
     size = f"{config.batch_size} {f'rows of {config.max_length} tokens' if config.packing else 'samples'}"
-    if feed.token_count and feed.steps_per_epoch:
+    if plan.recipe.online:
+        size += f", from {plan.recipe.online}"
+    elif feed.token_count and feed.steps_per_epoch:
         size += f", about {feed.token_count // feed.steps_per_epoch:,} tokens"
     logger.info(
         "%s on %s (%s, %s): %s of %s.",

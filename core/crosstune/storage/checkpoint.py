@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 OPTIMIZER_STEM, REFERENCE_STEM = "optimizer", "reference"
+ROLLOUTS_FILE = "rollouts.json"
 _NAME = re.compile(r"checkpoint-(\d+)")
 
 

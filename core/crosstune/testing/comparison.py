@@ -17,6 +17,7 @@ from crosstune.run.loop import train_steps
 from crosstune.run.run import Run
 from crosstune.run.train import score_references
 from crosstune.trainers.base import Trainer, plan_for
+from crosstune.trainers.online import OnlineTrainer
 
 MakeTrainer = Callable[[Mapping[str, Any]], Trainer]
 """Builds a new trainer, with these config keys changed."""
@@ -40,6 +41,8 @@ class Trial:
     layout: str
     steps: Sequence[StepResult] = ()
     error: Exception | None = None
+    loss_scale: float = 0.0
+    """An online loss is a sum of terms of this size that may cancel, so its own size says nothing."""
 
     @property
     def name(self) -> str:
@@ -57,7 +60,8 @@ class Trial:
 
     def gaps(self, baseline: "Trial") -> tuple[float, float]:
         """How far its losses, and its gradient norms, are from those of `baseline`."""
-        loss = gap([step.loss for step in self.steps], [step.loss for step in baseline.steps])
+        losses = [[self.loss_scale, *(step.loss for step in each.steps)] for each in (self, baseline)]
+        loss = gap(*losses)
         norm = gap([step.grad_norm for step in self.steps], [step.grad_norm for step in baseline.steps])
         return loss, norm
 
@@ -93,7 +97,9 @@ def trial(make: MakeTrainer, backend: str, layout: str, steps: int) -> Trial:
     changes = {"backend": backend, "max_steps": steps, "warmup_steps": 0, "eval_dataset": None}
     gc.collect()  # The model of the trial before may not fit beside this one's.
     try:
-        return Trial(backend, layout, _train(make(REPEATABLE | changes | LAYOUTS[layout]), layout))
+        trainer = make(REPEATABLE | changes | LAYOUTS[layout])
+        scale = 1.0 if isinstance(trainer, OnlineTrainer) else 0.0
+        return Trial(backend, layout, _train(trainer, layout), loss_scale=scale)
     except Exception as error:  # A loss that suits one framework only may raise anything on another.
         return Trial(backend, layout, error=error)
 

@@ -12,6 +12,7 @@ from crosstune.testing.bench import STEPS, TOLERANCE, Bench, require, require_ag
 from crosstune.testing.comparison import trials
 from crosstune.testing.tiny import tiny_model, tiny_rows
 from crosstune.trainers.base import Trainer
+from crosstune.trainers.online import OnlineTrainer
 
 
 def check_trainer(
@@ -26,6 +27,7 @@ def check_trainer(
 
     The backends agree, the layout doesn't matter, a `linear_loss` is linear, the loss falls, and a resume
     is exact. Every step takes all of `rows`, which are by default four short chats. Keywords are config keys.
+    An online trainer's loss need not fall.
     """
     plugins.load_named(convert("plugins", config.get("plugins", ()), tuple[str, ...]))
     rows = tiny_rows(4) if rows is None else list(rows)
@@ -37,6 +39,9 @@ def check_trainer(
         done = list(trials(bench.make, names, STEPS))
         require_agreement(done, tolerance)
         losses = [step.loss for step in done[0].steps]
-        require(losses[-1] < losses[0], f"The loss does not fall over steps on the same rows: {losses}.")
+        if isinstance(bench.make({"backend": names[0]}), OnlineTrainer):
+            require(any(step.grad_norm for step in done[0].steps), "No step has a gradient to compare.")
+        else:
+            require(losses[-1] < losses[0], f"The loss does not fall over steps on the same rows: {losses}.")
         for backend in names:
             bench.require_exact_resume(backend)

@@ -28,6 +28,7 @@ from crosstune.run.learner import Learner
 from crosstune.run.options import TrainerConfig
 from crosstune.run.plan import Plan, make_plan
 from crosstune.run.recipe import Recipe
+from crosstune.run.rollouts import Online
 from crosstune.run.run import Run
 from crosstune.run.train import train
 from crosstune.storage.checkpoint import Checkpoint
@@ -48,7 +49,7 @@ class Trainer:
     unit: ClassVar[Unit] = "target"
     """What `loss` gives a value for. The step's loss is their mean."""
     head: ClassVar[str] = "tokens"
-    needs_reference: ClassVar[bool] = False
+    needs_reference: bool = False
     """Whether `loss` reads `outputs.reference_logprobs`."""
     splits_long_text: ClassVar[bool] = False
     """Whether plain text over `max_length` becomes several samples, and is not cut."""
@@ -172,6 +173,9 @@ class Trainer:
         state = {name: value for name, value in vars(self).items() if name not in usual}
         return [attrs.asdict(self.config, recurse=False), state]
 
+    def _online(self) -> Online | None:
+        return None
+
 
 def plan_for(
     trainer: Trainer, devices: Devices | None, resumed: Checkpoint | None = None, *, feeds: bool = True
@@ -208,6 +212,7 @@ def _recipe(trainer: Trainer) -> Recipe:
         data_collator=trainer.data_collator,
         splits_long_text=trainer.splits_long_text,
         stratify=trainer.stratify,
+        online=trainer._online(),
         unit=trainer.unit,
         objective=Objective(loss=trainer.loss, score_logits=getattr(trainer, "score_logits", None)),
         needs_reference=trainer.needs_reference,

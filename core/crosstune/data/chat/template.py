@@ -131,6 +131,10 @@ class ChatTemplate:
             length = one.end()
         return length
 
+    @property
+    def shows_tools(self) -> bool:
+        return ANSWERED in self.render(Chat([USER], [_TOOL]))
+
     @cached_property
     def _dialect(self) -> Dialect:
         def shows(chat: Chat, dialect: Dialect) -> bool:

@@ -21,7 +21,7 @@ from crosstune.data.stats import counts as counted
 from crosstune.data.stats.counts import Notes
 from crosstune.errors import RowError
 
-_MEDIA = frozenset(
+MEDIA = frozenset(
     {f"{kind}{ending}" for kind in ("image", "video", "audio") for ending in ("", "s", "_url", "_path")}
     | {"pixel_values", "input_features", "rejected_images"}
 )
@@ -97,7 +97,7 @@ def check_message(
             continue
         elif key in SWITCHES and key != "weight":  # Some files give every message a weight.
             fault = "Only an assistant's turn can choose: `assistant_only_loss` decides for all the others."
-        elif key in _MEDIA:
+        elif key in MEDIA:
             fault = "Only text can be trained on."
         elif key not in SWITCHES and in_template(key):
             continue
@@ -118,7 +118,7 @@ def _way_out(*keys: str) -> str:
 
 def _fault(name: str, column: str, value: Any, content: Content) -> str:
     """What is wrong with leaving out a column that isn't text."""
-    if name in _MEDIA:
+    if name in MEDIA:
         # A caption or an article is worth learning by itself, unless it marks a place for its picture.
         alone = isinstance(content, Text | Document) and not _MEDIA_MARKER.search(content.text)
         return "" if alone else "holds images, sound or video, and only text can be trained on."

@@ -11,7 +11,7 @@ from crosstune.data.examples import Chat, Completion, Text, Tokens
 from crosstune.data.formats.cells import brief
 from crosstune.data.formats.detect import FORMATS, read_example
 from crosstune.data.formats.messages import read_messages
-from crosstune.data.formats.rows import RowView
+from crosstune.data.formats.rows import RowView, fold
 from crosstune.data.samples import IGNORE
 from crosstune.errors import UserError
 
@@ -32,6 +32,17 @@ def read_prompt(prompt: Any, columns: Mapping[str, str]) -> str | Chat | list[in
     if all(isinstance(each, Integral) for each in prompt):
         return list(map(int, prompt))
     return Chat(read_messages(prompt))
+
+
+def prompt_of_row(row: RowView) -> str | Chat | list[int]:
+    """The prompt of a row whose other columns are for rewards, whatever they are called.
+
+    It is in the column that `columns` names, or else in `prompt`, or else where the row's format has it.
+    """
+    leads, filled = {each.columns[0] for each in FORMATS}, row.filled()
+    chosen = (leads.intersection(map(fold, row.columns)) or {"prompt"}) & filled
+    unwanted = leads - chosen if chosen else set()
+    return read_prompt({name: row[name] for name in row if fold(name) not in unwanted}, {})
 
 
 def _with_a_reply(row: RowView) -> Mapping[str, Any]:

@@ -14,6 +14,8 @@ from crosstune.monitor.report.runs import Series, StoredRun
 from crosstune.monitor.scores import STANDARD_ERRORS, error_metric
 
 _TITLES = {
+    "reward": "Reward",
+    "eval_reward": "Evaluation reward",
     "loss": "Loss",
     "eval_loss": "Evaluation loss",
     "learning_rate": "Learning rate",
