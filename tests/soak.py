@@ -1,6 +1,6 @@
 """Kills real training processes at random moments, resumes each, and compares with an unbroken run.
 
-    python -m tests.soak --kills 100
+    python -m tests.soak --kills 100 [--backend jax] [--grpo]
 
 Each process saves at every step, so that many kills land in a save.
 Needs Linux or macOS.
@@ -20,13 +20,17 @@ import crosstune
 from crosstune.testing import tiny_model, tiny_rows
 from tests import runs
 
+# Each set of rollouts serves three steps, so most checkpoints hold some.
+GRPO = {"trainer": "grpo", "reward_funcs": {"name": "regex", "pattern": "^[a-z]"}, "num_generations": 4}
+GRPO |= {"num_iterations": 3, "beta": 0.05, "max_completion_length": 4, "log_completions": True}
+
 
 def train_quietly(config):
     sys.stderr = Path(config["output_dir"]).with_suffix(".log").open("a")
     crosstune.train(config)
 
 
-def soak(folder, kills, seed, backend):
+def soak(folder, kills, seed, backend, grpo=False):
     """Returns how many kills found a save under way."""
     # Forking from a server that has done the imports makes each start take a moment and not ten seconds.
     context = multiprocessing.get_context("forkserver")
@@ -42,6 +46,7 @@ def soak(folder, kills, seed, backend):
         "save_total_limit": 1,
         "resume": True,
     }
+    changes |= GRPO if grpo else {}
     generator, out, in_a_save = random.Random(seed), folder / "out", 0
 
     def start(output_dir, **more):
@@ -73,6 +78,8 @@ def soak(folder, kills, seed, backend):
         assert process.exitcode == 0, output_dir.with_suffix(".log").read_text()[-2000:]
     runs.assert_same_bits(out, folder / "whole")
     assert runs.untimed(runs.lines(out)) == runs.untimed(runs.lines(folder / "whole"))
+    if grpo:
+        assert (out / "completions.jsonl").read_text() == (folder / "whole/completions.jsonl").read_text()
     return in_a_save
 
 
@@ -85,9 +92,12 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--backend", default="torch")
+    parser.add_argument("--grpo", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        saves = importable.soak(Path(temporary), arguments.kills, arguments.seed, arguments.backend)
+        saves = importable.soak(
+            Path(temporary), arguments.kills, arguments.seed, arguments.backend, arguments.grpo
+        )
     print(
         f"{arguments.kills} kills, {saves} of them in a save: the weights and the log are the unbroken run's."
     )

@@ -1,6 +1,7 @@
 """Many devices give the losses of one."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,10 @@ JOBS = {
     for trainer, rows in DATA.items()
     for kind, lora in {"full": {}, "lora": {"lora_r": 2}}.items()
 }
+TOYS = Path(__file__).parents[2] / "plugins/crosstune-rl/tests/toys.py"
+GRPO = {"trainer": "grpo", "dataset": DATA["sft"], "reward_funcs": {"name": "regex", "pattern": "^a"}}
+GRPO |= {"environment_factory": f"{TOYS}:Till", "chat_template": "chatml", "max_completion_length": 60}
+GRPO |= {"num_generations": 4, "max_steps": 10, "beta": 0.1, "lora_r": 2, "log_completions": True}
 CLUSTERS = {
     "torch-ddp": ("torch", 2, {"sharding": "none", "micro_batch_tokens": 60}),
     "torch-fsdp": ("torch", 2, {"sharding": "fsdp", "micro_batch_tokens": 60}),
@@ -35,6 +40,8 @@ CLUSTERS = {
 def single(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("single")
     expected = {name: runs.train(tiny, folder / name, **job) for name, job in JOBS.items()}
+    talker = crosstune.import_object(f"{TOYS}:talker")(folder / "talker")
+    expected["grpo"] = runs.train(talker, folder / "grpo", **GRPO)
     return expected | {
         "loop": worker.own_loop(runs.settings(tiny, folder / "loop", dataset=DATA["sft"]))
     }, folder
@@ -47,7 +54,19 @@ def test_every_trainer_full_and_lora(name, single, tiny, tmp_path):
     configs.append(
         runs.settings(tiny, tmp_path / "loop", backend, dataset=DATA["sft"], own_loop=True, **layout)
     )
+    if samples := name in ("torch-fsdp", "jax-processes"):
+        shape = {"collator": {"name": "default", "smallest": 1024}} if backend == "jax" else {}
+        configs.append(
+            runs.settings(folder / "talker", tmp_path / "grpo", backend, **GRPO, **layout, **shape)
+        )
     logs = cluster.run_well(backend, processes, configs, tmp_path)
+    if samples:
+        ours, alone = ((each / "grpo/completions.jsonl").read_text() for each in (tmp_path, folder))
+        assert ours == alone and '"role": "tool"' in ours
+        norms = [
+            [step["grad_norm"] for step in each] for each in (runs.steps(tmp_path / "grpo"), expected["grpo"])
+        ]
+        runs.assert_close(*norms)
     for rank in range(processes):
         found = json.loads((tmp_path / "loop" / f"found-{rank}.json").read_text())
         assert found == pytest.approx(expected["loop"], rel=1e-4)
