@@ -3,11 +3,24 @@
 import json
 import os
 import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
 from clock import Clock
 from jobs import Job, Rows, Settings
+
+
+class Scatter:
+    """A reward that differs between any two replies, so every group has a gradient. It counts their tokens."""
+
+    __name__ = "scatter"
+    tokens = latest = 0
+
+    def __call__(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        self.latest = sum(map(len, completion_ids))
+        self.tokens += self.latest
+        return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
 
 
 def with_crosstune(
@@ -20,7 +33,14 @@ def with_crosstune(
 
     class Watch:
         def on_step(self, result: crosstune.StepResult) -> None:
-            clock.step(result.tokens, result.computed_tokens, result.target_tokens)
+            if job.trainer == "grpo":
+                clock.step(reward.latest)
+            else:
+                clock.step(result.tokens, result.computed_tokens, result.target_tokens)
+
+    reward = Scatter()
+    if job.trainer == "grpo":
+        settings |= {"reward_funcs": [reward], **_sampling(job)}
 
     keys = "trainer model batch_size learning_rate warmup_steps lora_r shuffle max_length precision"
     run = crosstune.train(
@@ -47,6 +67,17 @@ def with_trl(
     clock.watch(trl.DPOTrainer, "_precompute_ref_logps")
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     tokenizer.chat_template = job.chat_template() or tokenizer.chat_template
+    if job.trainer == "grpo":
+        reward = Scatter()
+        trl.GRPOTrainer(
+            transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32),
+            reward,
+            trl.GRPOConfig(**_arguments(job, settings), **_sampling(job), shuffle_dataset=job.shuffle),
+            datasets.Dataset.from_list(rows),
+            processing_class=tokenizer,
+            callbacks=[clock.callback(lambda: reward.tokens)],
+        ).train()
+        return clock.result()
     trainer_class, config_class = (
         (trl.DPOTrainer, trl.DPOConfig) if job.trainer == "dpo" else (trl.SFTTrainer, trl.SFTConfig)
     )
@@ -159,6 +190,10 @@ def with_easydel(
         datasets.Dataset.from_list(rows * job.steps),
     ).train()
     return clock.result()
+
+
+def _sampling(job: Job) -> dict[str, Any]:
+    return {"num_generations": job.generations, "max_completion_length": job.completion_length}
 
 
 def _arguments(job: Job, settings: Settings) -> dict[str, Any]:

@@ -30,6 +30,9 @@ class Job:
     precision: str = "fp32"
     template: str | None = None
     shuffle: bool = False
+    generations: int = 8
+    completion_length: int = 128
+    """This and `generations` are for grpo, whose speed is in completion tokens."""
     shape: Settings | None = None
     """If set, the config of a model with random weights, which takes only its tokenizer from `model`."""
 
@@ -97,6 +100,22 @@ def tool_calls(data: Path) -> Rows:
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     return rows
+
+
+def gsm8k_prompts(data: Path) -> Rows:
+    return [{"prompt": row["messages"][:1]} for row in gsm8k(data)]
+
+
+def gsm8k_prompts_after_tools(data: Path) -> Rows:
+    """Each after the same system prompt, which is the first 1,000 tokens of a list of tools."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(CHAT_MODEL)
+    tools = _jsonl(data / "toolcall_multiturn_openai.jsonl")[0]["tools"]
+    ids = tokenizer.encode("You can call these tools:\n" + "\n".join(map(json.dumps, tools)))
+    assert len(ids) >= 1000
+    system = {"role": "system", "content": tokenizer.decode(ids[:1000])}
+    return [{"prompt": [system, *row["prompt"]]} for row in gsm8k_prompts(data)]
 
 
 def preferences(data: Path) -> Rows:
@@ -191,8 +210,17 @@ _EXPERTS = [
     )
 ]
 _TOOLS = Job(steps=4, warm_steps=2, template="qwen2_5.jinja")
+_GRPO = Job(trainer="grpo", batch_size=16, steps=3, warm_steps=1, learning_rate=1e-6, max_length=2048)
+_ROLLOUTS = [
+    *({"micro_batch": size} for size in (1, 2, 4)),
+    {"micro_batch": 1, "torch_compile": True},
+    {"micro_batch": 1, "cache_implementation": "static"},
+    {"micro_batch": 1, "use_transformers_continuous_batching": True},
+]
 
 BENCHMARKS = {
+    "grpo": Benchmark(_GRPO, gsm8k_prompts, _ROLLOUTS),
+    "grpo-tools": Benchmark(replace(_GRPO, steps=2), gsm8k_prompts_after_tools, _ROLLOUTS),
     "gsm8k": Benchmark(Job(), gsm8k, _CAUSAL),
     "lora": Benchmark(Job(lora_r=16, learning_rate=2e-4), gsm8k, _CAUSAL),
     "tools": Benchmark(_TOOLS, tool_calls, _CAUSAL),
