@@ -12,7 +12,7 @@ from jobs import Job, Rows, Settings
 
 
 class Scatter:
-    """A reward that differs between any two replies, so every group has a gradient. It counts their tokens."""
+    """A reward that differs between any two replies, so each group has a gradient. It counts tokens."""
 
     __name__ = "scatter"
     tokens = latest = 0

@@ -1,7 +1,7 @@
-"""Rewrites the generated parts of config.md and migrating.md: `python docs/generate.py`."""
+"""Rewrites the generated parts of config.md, migrating.md and rl.md: `python docs/generate.py`."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ def regenerated(page: str) -> str:
     """`page` with what lies between each pair of markers made anew."""
     parts = {
         "keys": _keys(TrainerConfig),
-        "classify": _keys(Registry.get_or_raise("trainer", "classify").config_class, known=TrainerConfig),
+        "classify": _trainer_keys("classify"),
+        "grpo": _trainer_keys("grpo", heading="###"),
+        "rloo": _trainer_keys("rloo", beside="grpo", heading="###"),
         "transformers": _rules(table.TRANSFORMERS),
         "trl": _rules(table.TRL),
         "easydel": _rules(table.EASYDEL),
@@ -34,16 +36,22 @@ def regenerated(page: str) -> str:
     return _PART.sub(lambda match: f"{match[1]}\n" + "\n".join([*parts[match[2]], match[3]]), page)
 
 
-def _keys(config_class: type, known: type | None = None) -> Iterator[str]:
+def _trainer_keys(name: str, beside: str = "sft", heading: str = "##") -> Iterator[str]:
+    """The keys that the trainer `beside` lacks, or has another default for."""
+    own, known = (Registry.get_or_raise("trainer", each).config_class for each in (name, beside))
+    yield from _keys(own, {field.name: field.default for field in attrs.fields(known)}, heading)
+
+
+def _keys(config_class: type, known: Mapping[str, Any] = {}, heading: str = "##") -> Iterator[str]:
     types = key_types(config_class)
     for title, fields in key_groups(config_class):
         rows = [
             [f"`{f.name}`", _type(types[f.name]), _code(default_text(f)), f.metadata["help"]]
             for f in fields
-            if known is None or f.name not in attrs.fields_dict(known)
+            if f.name not in known or known[f.name] != f.default
         ]
         if rows:
-            yield from [f"## {title}", "", *_table(["Key", "Takes", "Default", "Meaning"], rows)]
+            yield from [f"{heading} {title}", "", *_table(["Key", "Takes", "Default", "Meaning"], rows)]
 
 
 def _type(kind: Any) -> str:
@@ -97,5 +105,5 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
 
 
 if __name__ == "__main__":
-    for path in (DOCS / "config.md", DOCS / "migrating.md"):
+    for path in (DOCS / "config.md", DOCS / "migrating.md", DOCS / "rl.md"):
         path.write_text(regenerated(path.read_text("utf-8")), "utf-8")

@@ -6,7 +6,7 @@ import pytest
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("name", ["config.md", "migrating.md"])
+@pytest.mark.parametrize("name", ["config.md", "migrating.md", "rl.md"])
 def test_the_generated_pages_match_the_code(name):
     page = (DOCS / name).read_text("utf-8")
     assert "<!-- generated:" in page

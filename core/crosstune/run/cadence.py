@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from crosstune.run.evaluation import Best, evaluate
+from crosstune.run.evaluation import Best, evaluate, metric_name
 from crosstune.run.grading import KeepReplies
 from crosstune.run.learner import Learner, Position
 from crosstune.run.processes import on_main
@@ -60,6 +60,8 @@ class Evaluations:
             run.evaluation = self.scores[run.step] = metrics
             if run.step:  # The untrained model has no checkpoint, and so can't be the best.
                 best = best.after(run.config, run.step, metrics)
+            elif self.learner.plan.recipe.online:
+                metric_name(run.config.metric_for_best_model, metrics)  # Only to refuse a wrong one early.
             self.notify(lambda: run.events.on_evaluation(run=run, metrics=metrics))
         if run.config.sample_prompts:
             replies = self._replies(run.config.sample_prompts)

@@ -115,6 +115,8 @@ def _check_metric(learner: Learner) -> None:
     # A trainer's loss may use what its `on_start` sets up. Then the first evaluation is the check.
     if asked is None or not plan.data.evaluation or "on_start" in plan.recipe.hooks:
         return
+    if plan.recipe.online:  # Its rewards would see a batch twice: a new run starts by evaluating.
+        return
     rewards = reward_metrics(plan)
     try:
         metric_name(asked, [*score_losses(learner, most_batches=1), *rewards])

@@ -86,6 +86,11 @@ def test_an_unchanged_policy_has_every_ratio_at_one(train, backend):
     assert run["grad_norm"][0] > 0 and run["loss"][1] == pytest.approx(run["loss"][0], abs=1e-6)
 
 
+def test_in_bf16_the_samplers_rounding_is_not_clipped(train):
+    run = train(precision="bf16", learning_rate=0, num_iterations=2, epsilon=1e-4, temperature=0.7)
+    assert run["clip_ratio"] == [0, 0] and min(run["sampling/logprob_gap"]) > 1e-4
+
+
 def test_the_sampled_ids_are_trained_on_and_either_end_token_stops_a_reply(train, settings, talker):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -324,7 +329,7 @@ def test_a_prompt_column_is_the_prompt_whatever_else_a_row_has(train):
         eval_reward_funcs="exact_match",
         eval_max_new_tokens=2,
     )
-    assert seen[-12:-4:4] == [("Go", "A"), (chat[:1], "Hello")]
+    assert seen[4:12:4] == [("Go", "A"), (chat[:1], "Hello")]
     assert run.evaluations[-1]["eval_rewards/exact_match"] == 0
 
 
@@ -344,6 +349,7 @@ def test_a_prompt_column_is_the_prompt_whatever_else_a_row_has(train):
         ({"loss_type": "vespo"}, "must be one of dapo"),
         ({"entropy_coef": 0.1}, "would change the training"),
         ({"max_length": 30}, "row 0: The prompt has 24 tokens.*never cut|row 1.*never cut"),
+        ({"eval_dataset": 0.3, "metric_for_best_model": "rewrd"}, "Did you mean 'eval_reward'"),
         ({"packing": True}, "`packing` has nothing to act on"),
         ({"sampler": "sglang"}, "builtin, vllm"),
         ({"dataset": [{"prompt": "Hi", "letter": "a", "image": "cat.png"}]}, "holds media"),

@@ -4,6 +4,7 @@ from crosstune.compat import Difference, ForeignKeys, Ignored, Refused, Renamed
 
 _RULES: dict[str, Renamed | Ignored | Refused] = {
     "num_return_sequences": Renamed("num_generations"),
+    "reward_model_name_or_path": Renamed("reward_funcs"),
     "shuffle_dataset": Renamed("shuffle"),
     "vllm_importance_sampling_cap": Renamed("vllm_importance_sampling_clip_max"),
     "cache_implementation use_transformers_paged use_transformers_continuous_batching "

@@ -17,17 +17,19 @@ PATIENCE = 10
 """Rollouts in a row with no signal, between two warnings."""
 
 
-def rollout_metrics(episodes: Episodes, rewards: Mapping[str, Floats], total: Floats, group: int) -> Any:
+def rollout_metrics(episodes: Episodes, rewards: Any, total: Floats, group: int, training: bool) -> Any:
     lengths, sessions = [sum(each.own) for each in episodes.each], episodes.sessions
     metrics = {
         "reward": mean(total).item(),
         "reward_std": deviation(total).item(),
         **{f"rewards/{name}": mean(scores).item() for name, scores in rewards.items()},
-        "frac_reward_zero_std": float(np.mean(deviation(total.reshape(-1, group), 1) == 0)),
-        "completion_tokens": sum(lengths),
         "completions/mean_length": float(np.mean(lengths)),
         "completions/clipped_ratio": float(np.mean([each.truncated for each in episodes.each])),
     }
+    if group > 1:
+        metrics["frac_reward_zero_std"] = float(np.mean(deviation(total.reshape(-1, group), 1) == 0))
+    if training:  # An evaluation's metrics are means over its batches, which would make no sense of a count.
+        metrics["completion_tokens"] = sum(lengths)
     if any(session.tools for session in sessions):
         calls = sum(len(results) for session in sessions for results in session.results)
         metrics["tools/call_frequency"] = calls / len(sessions)

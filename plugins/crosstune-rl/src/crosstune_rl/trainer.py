@@ -106,13 +106,14 @@ class GRPOTrainer(OnlineTrainer):
             dict(zip(self._scorer.names, scores.T, strict=True)),
             weighted(scores, self._scorer.weights),
         )
+        metrics |= learner.on_main(lambda: rollout_metrics(played, rewards, total, group, prompts.training))
         lines = (
             completion_lines(prompts, episodes, rewards, advantages, extra) if config.log_completions else ()
         )
         return Rollouts(
             [Example(each.tokens(), advantage=advantage, scale=scale) for each, advantage, scale in triples],
             steps=steps * config.num_iterations,
-            metrics=metrics | learner.on_main(lambda: rollout_metrics(played, rewards, total, group)),
+            metrics=metrics,
             completions=lines,
             state=self._monitor.watch(prompts, total, advantages, lengths),
         )
