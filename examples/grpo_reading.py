@@ -1,6 +1,6 @@
-"""GRPO teaches a small model to read three facts and answer in one word. This script generates the rows.
+"""GRPO teaches a small model to answer a question from three facts. This script generates the rows.
 
-python examples/grpo_one_word.py [torch|jax]
+python examples/grpo_reading.py [torch|jax]
 """
 
 import random
@@ -19,25 +19,14 @@ def rows(count, seed):
         homes = list(zip(generator.sample(NAMES, 3), generator.sample(CITIES, 3), strict=True))
         facts = " ".join(f"{name} lives in {city}." for name, city in homes)
         name, city = generator.choice(homes)
-        question = f"{facts} Where does {name} live? Answer with one word."
-        yield {"prompt": [{"role": "user", "content": question}], "city": city}
+        question = f"{facts} Who lives in {city}?"
+        yield {"prompt": [{"role": "user", "content": question}], "name": name}
 
 
-def one_word(completions, city):
-    """The task itself: the reply is the city, and nothing else."""
-    return [words(reply) == [each] for reply, each in zip(completions, city, strict=True)]
-
-
-def on_the_way(completions, city):
-    """The untrained model hardly ever does that, so the right city among fewer words earns a part."""
-    return [
-        (set(said) & set(CITIES) == {each}) / max(len(said), 1)
-        for said, each in zip(map(words, completions), city, strict=True)
-    ]
-
-
-def words(reply):
-    return re.findall(r"\w+", reply[0]["content"])
+def right_person(completions, name):
+    """The reply names that person, and nobody else."""
+    named = [set(re.findall(r"\w+", reply[0]["content"])) & set(NAMES) for reply in completions]
+    return [found == {right} for found, right in zip(named, name, strict=True)]
 
 
 CONFIG = {
@@ -45,15 +34,14 @@ CONFIG = {
     "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "dataset": list(rows(400, seed=0)),
     "eval_dataset": list(rows(100, seed=1)),
-    "reward_funcs": [one_word, on_the_way],
-    "reward_weights": [0.5, 0.5],
+    "reward_funcs": [right_person],
     "batch_size": 32,
     "num_generations": 8,
     "num_generations_eval": 1,
-    "max_completion_length": 10,
+    "max_completion_length": 8,
     "learning_rate": 3e-5,
-    "max_steps": 40,
-    "eval_steps": 10,
+    "max_steps": 30,
+    "eval_steps": 15,
     "precision": "fp32",
     "save_steps": 0,
     "log_completions": True,
@@ -61,4 +49,4 @@ CONFIG = {
 
 if __name__ == "__main__":
     backend = sys.argv[1] if sys.argv[1:] else "torch"
-    crosstune.train(CONFIG, backend=backend, output_dir=f"runs/one-word-{backend}", overwrite_output_dir=True)
+    crosstune.train(CONFIG, backend=backend, output_dir=f"runs/reading-{backend}", overwrite_output_dir=True)

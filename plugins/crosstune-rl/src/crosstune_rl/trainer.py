@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import attrs
@@ -63,6 +64,12 @@ class GRPOTrainer(OnlineTrainer):
         self._scorer = Scorer(config, self._toolbox, self._reward_tokenizers)
         if not (self._custom or self.formatting_func):  # Either may add columns.
             self._scorer.check(rows, config)
+        self._fresh, self._has_kl_term = self.steps_per_rollout == 1, config.beta and config.variant != "rloo"
+        self._corrects = self._sampler is not builtin_sampler and config.vllm_importance_sampling_correction
+        # Where every ratio is 1, the gradient is known beforehand, and the head needs only one pass.
+        is_plain = type(self).loss is GRPOTrainer.loss and not (self._has_kl_term or self._corrects)
+        if self._fresh and is_plain:
+            self.loss = crosstune.linear_loss(partial(self.loss))  # type: ignore[method-assign]
         if config.variant == "bnpo":
             logger.info("bnpo divides by the tokens of a whole step here. TRL's does so in each micro-batch.")
         return config
@@ -92,10 +99,10 @@ class GRPOTrainer(OnlineTrainer):
             each.learned = not (config.mask_truncated_completions and each.truncated)
         lengths = np.array([sum(each.own) if each.learned else 0 for each in episodes])
         advantages = self._advantages(scores.reshape(-1, group, scores.shape[1]), episodes, metrics).ravel()
-        if not config.beta or config.variant == "rloo":  # With no KL term, no advantage means no loss.
+        if not self._has_kl_term:  # Then no advantage means no loss.
             for index in np.flatnonzero(advantages == 0):
                 episodes[index].learned = False
-        if self.steps_per_rollout > 1 and "old" not in episodes[0].values:
+        if not self._fresh and "old" not in episodes[0].values:
             self._note_old_logprobs(episodes)
         # A step gets whole groups where they fit, so that it computes each prompt once.
         parts = config.generation_batch_size // config.batch_size if prompts.training else 1
@@ -119,8 +126,7 @@ class GRPOTrainer(OnlineTrainer):
         )
 
     def loss(self, outputs: Outputs, xp: Any) -> Any:
-        corrects = self._sampler is not builtin_sampler and self.config.vllm_importance_sampling_correction
-        return policy_loss(outputs, xp, self.config, fresh=self.steps_per_rollout == 1, corrects=corrects)
+        return policy_loss(outputs, xp, self.config, fresh=self._fresh, corrects=self._corrects)
 
     def summarize(self, means: Mapping[str, Any]) -> Mapping[str, Any]:
         """Means over the tokens that were computed, if any were."""
