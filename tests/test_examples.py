@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import crosstune
 from crosstune.config.files import read_config
 from tests import runs
 
@@ -49,3 +50,13 @@ def test_a_loop_of_ones_own_learns(backend, tiny, tmp_path, monkeypatch, capsys)
     ]
     assert held_out == sorted(held_out, reverse=True) and held_out[-1] < held_out[0]
     assert runs.weights(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["grpo_reading", "grpo_tool"])
+def test_an_rl_example_runs(name, tiny, tmp_path):
+    """A random model earns no reward. docs/performance.md has what the real one learns."""
+    config = runpy.run_path(f"examples/{name}.py")["CONFIG"]
+    assert not any(row in config["dataset"] for row in config["eval_dataset"])
+    little = {"max_steps": 1, "max_completion_length": 2, "eval_dataset": config["eval_dataset"][:2]}
+    run = crosstune.train(config | little, model=tiny, backend="torch", output_dir=tmp_path)
+    assert run.evaluation["eval_reward"] == 0
