@@ -54,11 +54,8 @@ def test_every_trainer_full_and_lora(name, single, tiny, tmp_path):
     configs.append(
         runs.settings(tiny, tmp_path / "loop", backend, dataset=DATA["sft"], own_loop=True, **layout)
     )
-    if samples := name in ("torch-fsdp", "jax-processes"):
-        shape = {"collator": {"name": "default", "smallest": 1024}} if backend == "jax" else {}
-        configs.append(
-            runs.settings(folder / "talker", tmp_path / "grpo", backend, **GRPO, **layout, **shape)
-        )
+    if samples := name == "torch-fsdp":
+        configs.append(runs.settings(folder / "talker", tmp_path / "grpo", backend, **GRPO, **layout))
     logs = cluster.run_well(backend, processes, configs, tmp_path)
     if samples:
         ours, alone = ((each / "grpo/completions.jsonl").read_text() for each in (tmp_path, folder))

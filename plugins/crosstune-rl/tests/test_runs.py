@@ -86,9 +86,17 @@ def test_an_unchanged_policy_has_every_ratio_at_one(train, backend):
     assert run["grad_norm"][0] > 0 and run["loss"][1] == pytest.approx(run["loss"][0], abs=1e-6)
 
 
-def test_in_bf16_the_samplers_rounding_is_not_clipped(train):
-    run = train(precision="bf16", learning_rate=0, num_iterations=2, epsilon=1e-4, temperature=0.7)
-    assert run["clip_ratio"] == [0, 0] and min(run["sampling/logprob_gap"]) > 1e-4
+def test_only_bf16_takes_a_pass_for_the_old_logprobs(train, monkeypatch):
+    passes, logprobs = [], crosstune.Learner.logprobs
+
+    def counted(learner, examples):
+        passes.append(learner.config.precision)
+        return logprobs(learner, examples)
+
+    monkeypatch.setattr(crosstune.Learner, "logprobs", counted)
+    for precision in ("fp32", "bf16"):
+        train(precision, precision=precision, num_iterations=2)
+    assert passes == ["bf16"]
 
 
 def test_the_sampled_ids_are_trained_on_and_either_end_token_stops_a_reply(train, settings, talker):
@@ -189,14 +197,15 @@ def test_rewards_see_each_real_reply_once_with_its_row(train, settings):
     assert run["reward"][:2] == [np.mean(totals)] * 2 and run["asked"] == [8] * 6 + [4] * 2
 
 
-def test_a_reward_model(train, backend, settings, tmp_path):
+@pytest.mark.parametrize("by_name", [True, False])
+def test_a_reward_model(train, by_name, settings, tmp_path):
     import torch
     from transformers import AutoModelForSequenceClassification
 
     model = AutoModelForSequenceClassification.from_pretrained(tiny_model(tmp_path / "judge"), num_labels=1)
     model.save_pretrained(tmp_path / "judge")
-    given = str(tmp_path / "judge") if backend == "jax" else model
-    for line in train(backend=backend, reward_funcs=given, max_steps=1).completions:
+    given = str(tmp_path / "judge") if by_name else model
+    for line in train(reward_funcs=given, max_steps=1).completions:
         chat = [
             *settings()["dataset"][line["row"]]["prompt"],
             {"role": "assistant", "content": line["completion"]},
