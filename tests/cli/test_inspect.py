@@ -30,7 +30,9 @@ def job(tmp_path, monkeypatch):
         path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
         encoder = Encoder(tokenizer, EncodingOptions(overlong="truncate"), transform, max_length=24)
         data = open_feeds(FeedOptions(dataset=str(path), batch_size=1, **options), encoder)
-        return SimpleNamespace(config=None, tokenizer=tokenizer, data=data, total_steps=6, why_no_trees="so")
+        plan = {"config": None, "recipe": SimpleNamespace(online=None), "why_no_trees": "so"}
+        plan |= {"total_steps": 6, "steps_per_epoch": data.train.steps_per_epoch}
+        return SimpleNamespace(tokenizer=tokenizer, data=data, **plan)
 
     return job
 

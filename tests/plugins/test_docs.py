@@ -37,7 +37,8 @@ def workplace(tmp_path, monkeypatch):
 
 
 def losses(out):
-    return [json.loads(line)["loss"] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+    lines = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+    return [line["loss"] for line in lines if "loss" in line]
 
 
 def test_the_guide(cli, tiny):
