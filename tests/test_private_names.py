@@ -38,7 +38,7 @@ def test_each_private_name_in_the_source_has_a_test_here():
     sources = [file.read_text("utf-8") for file in files]
     used = {name for text in sources for node in ast.walk(ast.parse(text)) for name in private_names(node)}
     ours = set(re.findall(r"(?:def |self\.)(_\w+)", "".join(sources)))
-    named_tuple = {"_replace", "_asdict", "_fields"}
+    named_tuple = {"_make", "_replace", "_asdict", "_fields"}
     tested = set(re.findall(r"\w+", Path(__file__).read_text("utf-8")))
     assert used and sorted(used - ours - named_tuple - tested) == []
 

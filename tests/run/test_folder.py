@@ -28,7 +28,7 @@ def losses(monkeypatch):
     """Sets the evaluation loss of each step, from step 1."""
 
     def script(*values):
-        scored = lambda learner: {"eval_loss": float(values[learner.position.step - 1])}  # noqa: E731
+        scored = lambda learner, _: {"eval_loss": float(values[learner.position.step - 1])}  # noqa: E731
         monkeypatch.setattr(cadence, "evaluate", scored)
 
     return script

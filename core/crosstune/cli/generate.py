@@ -1,6 +1,7 @@
 """`crosstune generate`"""
 
 import json
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -71,7 +72,9 @@ def _reply_to_rows(config: SFTConfig, own: GenerateOptions, arguments: Sequence[
     for rollout in learner.sampler.finished(rollouts, own):
         (reply,) = rollout.turns
         line = {"row": numbers[rollout.index], "text": reply.text, "token_ids": reply.token_ids}
-        show(learner, json.dumps(line | {"finish_reason": reply.finish_reason}, ensure_ascii=False) + "\n")
+        line["finish_reason"] = reply.finish_reason
+        # With escapes, a file is valid JSON whatever the locale's encoding.
+        show(learner, json.dumps(line, ensure_ascii=not sys.stdout.isatty()) + "\n")
     return None
 
 
