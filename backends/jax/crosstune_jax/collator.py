@@ -11,8 +11,9 @@ import numpy as np
 from crosstune import UserError
 from crosstune.backend import Batch
 
+_STATIC = ["unit", "images"]
 jax.tree_util.register_dataclass(
-    Batch, [field.name for field in attrs.fields(Batch) if field.name != "unit"], ["unit"]
+    Batch, [f.name for f in attrs.fields(Batch) if f.name not in _STATIC], _STATIC
 )
 
 

@@ -26,4 +26,4 @@ class TorchBackend:
         if topology:
             raise UserError("`--topology` names a TPU slice. Add `--backend jax`, or use `--devices N`.")
         cluster = processes.describe(task.options.devices or 1)
-        return cluster, size_up(task.model, task.options, cluster)[0]
+        return cluster, size_up(task.model, task.options, cluster, task.vision)[0]

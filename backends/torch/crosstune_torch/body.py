@@ -1,9 +1,9 @@
 """Runs an unpatched transformers model on a batch: all of it at once, or a sequence at a time."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -12,12 +12,16 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from crosstune.backend import Batch, ModelSpec, position_offset
+from crosstune import UserError
+from crosstune.backend import Batch, Image, ImageTokens, ModelSpec, position_offset
 from crosstune_torch.attention.interface import IMPLEMENTATION, attending
 from crosstune_torch.attention.kernel import Kernel
+from crosstune_torch.attention.segments import SegmentAttention
 from crosstune_torch.experts import Routing
+from crosstune_torch.images import Tower, in_order
 from crosstune_torch.recurrent.mixer import Mixer, mixing
 from crosstune_torch.tensors import to_device
+from crosstune_torch.towers import base_of
 
 Arguments = dict[str, Any]
 """Of a transformers model's `forward`."""
@@ -50,11 +54,16 @@ class Body:
     mixers: list[Mixer] = attrs.field(factory=list)
     """The layers that would mix the sequences of a flat batch, if they were called as the model does."""
     routing: Routing = attrs.Factory(lambda self: Routing.watching(self.model), takes_self=True)
+    tower: Tower | None = None
+    """If batches may have images."""
 
     @cached_property
     def blocks(self) -> list[nn.Module]:
-        """The transformer's layers."""
-        found = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        """The transformer's layers. A tower's are left out if it runs, since ranks run it unequally often."""
+        apart = {inner for module in (self.tower.modules if self.tower else ()) for inner in module.modules()}
+        found = [
+            m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer) and m not in apart
+        ]
         lists = [m for m in self.model.modules() if isinstance(m, nn.ModuleList)]
         return found or list(max(lists, key=lambda m: len(list(m.parameters())), default=[]))
 
@@ -74,6 +83,9 @@ class Body:
         inner = filter(None, (getattr(config, name, None) for name in config.sub_configs))
         own = [(each, each._attn_implementation) for each in (config, *inner)]
         config._attn_implementation = IMPLEMENTATION
+        for each, name in own:
+            if each is getattr(config, "vision_config", None):
+                each._attn_implementation = name
         try:
             yield
         finally:
@@ -86,15 +98,26 @@ class Body:
     @contextmanager
     def flat(self, inputs: Inputs) -> Iterator[Arguments]:
         """Gives the model's arguments for the whole batch, whose sequences attention keeps apart in here."""
-        assert self.kernel is not None
         batch = inputs.device
         arguments = self._arguments(batch, slice(None))
         # With a mask of ones, transformers doesn't go looking for packed sequences by itself.
         arguments["attention_mask"] = torch.ones_like(arguments["input_ids"], dtype=torch.bool)
         arguments["position_ids"] = batch.position_ids[None] + position_offset(self.model.config)
-        kernel = partial(self.kernel, inputs.host, batch.input_ids.device, causal=self.spec.causal)
-        with attending(lambda window: kernel(window=window), self.spec.causal):
+        host, device, tower = inputs.host, batch.input_ids.device, self.tower
+
+        def kernel(window: int | None) -> Kernel:
+            if host.images and tower and tower.sees_whole_images(window):
+                return SegmentAttention(host, device, causal=True, window=window, whole_images=True)
+            assert self.kernel is not None
+            return self.kernel(host, device, causal=self.spec.causal, window=window)
+
+        with attending(kernel, self.spec.causal), self.showing(host.images, host.image_tokens, arguments):
             yield arguments
+
+    def showing(
+        self, images: Sequence[Image], tokens: ImageTokens | None, arguments: Arguments
+    ) -> AbstractContextManager[None]:
+        return nullcontext() if tokens is None else self._tower().showing(images, tokens, arguments)
 
     def each_sequence(self, inputs: Inputs) -> Iterator[Arguments]:
         """The model's arguments for each sequence. A sharded rank repeats its first, to keep in step."""
@@ -105,7 +128,16 @@ class Body:
             arguments = self._arguments(inputs.device, span)
             if "mm_token_type_ids" in self._parameters:  # Some won't train until told that all is text.
                 arguments["mm_token_type_ids"] = torch.zeros_like(arguments["input_ids"])
+            tokens, on_device = inputs.host.image_tokens, inputs.device.image_tokens
+            if tokens and on_device and (images := in_order(inputs.host.images, tokens.rows[span])):
+                arguments |= self._tower().own_arguments(images, on_device.rows[None, span] >= 0)
             yield arguments
+
+    def _tower(self) -> Tower:
+        if self.tower is None:
+            name = self.spec.source or self.model.config.model_type
+            raise UserError(f"{name} can't be given the run's images. Use a model that has the same tower.")
+        return self.tower
 
     def _arguments(self, batch: Batch, span: slice) -> Arguments:
         ids = batch.input_ids[None, span]
@@ -122,15 +154,6 @@ class Body:
     @cached_property
     def _parameters(self) -> set[str]:
         return set(inspect.signature(base_of(self.model).forward).parameters)
-
-
-def base_of(model: Any) -> Any:
-    """The model without its head."""
-    if model.base_model is not model:
-        return model.base_model
-    # Some image-and-text models hold a whole language model, with its head.
-    inner = [getattr(model, name) for name in ("language_model", "text_model") if hasattr(model, name)]
-    return base_of(inner[0]) if inner else getattr(model, "model", model)
 
 
 def sequence_starts(batch: Batch) -> list[int]:

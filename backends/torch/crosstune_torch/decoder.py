@@ -93,18 +93,24 @@ class TorchDecoder:
             "attention_mask": torch.ones_like(ids, dtype=torch.bool)[None],
             "use_cache": False,
         }
+
+        def attention(window: int | None) -> PagedAttention:
+            whole_images = body.tower is not None and body.tower.sees_whole_images(window)
+            return PagedAttention(self._pages, step.visits, device, window, whole_images)
+
+        def work() -> T:
+            with body.showing(step.images, step.image_tokens, arguments), self._network.tuning.sampling():
+                return finish(self._head.of_sequence(arguments))
+
         self._pages.begin(slots)
         with ExitStack() as stack:
             stack.enter_context(body.with_our_attention())
-            stack.enter_context(
-                attending(lambda window: PagedAttention(self._pages, step.visits, device, window))
-            )
-            stack.enter_context(self._network.tuning.sampling())
+            stack.enter_context(attending(attention))
             calls = calls_of(step, device, decoding=decoding) if self._mixers else []
             for mixer in self._mixers:
                 stack.enter_context(mixer.running(calls))
             body.routing.clear()
-            return self._infer(lambda: finish(self._head.of_sequence(arguments)))
+            return self._infer(work)
 
     def _infer(self, work: Callable[[], T]) -> T:
         with ExitStack() as stack:

@@ -11,7 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crosstune.backend import EXPERT_TOKENS, Batch, Cluster, DecoderSizes, Task, Totals, check_room
+from crosstune.backend import (
+    EXPERT_TOKENS,
+    Batch,
+    Cluster,
+    DecoderSizes,
+    Image,
+    ModelSpec,
+    Task,
+    Totals,
+    Vision,
+    check_room,
+)
 from crosstune.backend import Tensor as Array
 from crosstune_torch.body import Inputs, sequence_starts
 from crosstune_torch.checks import attempt, logger, out_of_memory
@@ -45,10 +56,17 @@ class TorchEngine:
         self._task, self._cluster, self._device = task, cluster, local_device()
         with tuning.loading(self._device):
             self._network = load_network(
-                task.model, task.options, cluster, trained=True, adapt_model=task.adapt_model
+                task.model,
+                task.options,
+                cluster,
+                trained=True,
+                adapt_model=task.adapt_model,
+                vision=task.vision,
             )
             self._frozen = {
-                name: load_network(spec, task.options, cluster, trained=False)
+                name: load_network(
+                    spec, task.options, cluster, trained=False, vision=_shared_vision(task, spec)
+                )
                 for name, spec in task.frozen.items()
             }
         self._networks = [self._network, *self._frozen.values()]
@@ -60,6 +78,7 @@ class TorchEngine:
         self.native, self.footprint = self._network.native, self._network.footprint
         self.budget = self.footprint.budget
         self.adapter = self._network.adapted.adapter if self._network.adapted else None
+        self.why_no_images = self._network.why_no_images
         self.why_no_trees = next((each.why_no_trees for each in self._networks if each.why_no_trees), None)
 
     @out_of_memory()
@@ -92,9 +111,12 @@ class TorchEngine:
                 totals["aux_loss"] = probabilities @ self._on_device(balance)
                 totals["loss"] = totals["loss"] + totals["aux_loss"]
             self._totals.append({name: total.detach() for name, total in totals.items()})
-            return totals["loss"] * scale
+            return totals["loss"] * scale + (body.tower.zero() if body.tower else 0.0)
 
         checkpoints = self.budget.checkpoints(max(batch.sizes[0] for batch in batches))
+        # The budget counts tokens of text, and a tower has many more patches than an image has tokens.
+        if body.tower and not body.tower.vision.freeze_tower and any(batch.images for batch in batches):
+            checkpoints = self._task.options.gradient_checkpointing is not False
         with (
             self._training(seed, checkpoints),
             self._network.tuning.training(checkpoints=checkpoints),
@@ -135,9 +157,15 @@ class TorchEngine:
     def predict(self, batches: Sequence[Batch]) -> list[Array]:
         return self._cluster.gather(self._predictions(self._inputs(batches)).cpu().numpy())
 
-    def generate(self, prompt: Sequence[int], limit: int, choose: Callable[[Array], int]) -> Iterator[int]:
+    def generate(
+        self, prompt: Sequence[int], limit: int, choose: Callable[[Array], int], images: Sequence[Image] = ()
+    ) -> Iterator[int]:
+        model, tower = self._network.body.model, self._network.body.tower
+        of_images = (
+            (lambda ids: tower.own_arguments(images, ids == images[0].token_id)) if tower and images else None
+        )
         return decode(
-            self._network.body.model, self._plainly, prompt, limit, choose, caches=self._own_cache_works
+            model, self._plainly, prompt, limit, choose, caches=self._own_cache_works, of_images=of_images
         )
 
     @cached_property
@@ -201,6 +229,8 @@ class TorchEngine:
         threshold = self._task.model.rope_threshold or math.inf
         apart = any(each.body.kernel is None for each in self._networks)
         apart |= any(batch.position_ids.max() >= threshold for batch in batches)
+        towers = filter(None, (each.body.tower for each in self._networks))
+        apart |= any(batch.images for batch in batches) and not all(tower.is_flat for tower in towers)
         passes = max(len(sequence_starts(batch)) for batch in batches) if apart else None
         return Inputs.of(batches[self._cluster.rank], self._device, passes)
 
@@ -273,3 +303,11 @@ class TorchEngine:
         local = {n: torch.stack([t[n] for t in totals]).cpu().numpy().sum(0, np.float64) for n in totals[0]}
         everyone = self._cluster.gather(local)
         return {name: np.sum([each[name] for each in everyone], axis=0) for name in local}
+
+
+def _shared_vision(task: Task, other: ModelSpec) -> Vision | None:
+    """Another model can read the run's pixels if its tower has the same shape."""
+    ours, theirs = (getattr(spec.config, "vision_config", None) for spec in (task.model, other))
+    keys = ("model_type", "image_size", "patch_size", "spatial_merge_size")
+    is_alike = all(getattr(ours, key, None) == getattr(theirs, key, None) for key in keys)
+    return task.vision.for_frozen_model() if task.vision and is_alike else None

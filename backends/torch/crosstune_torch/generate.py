@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,8 +36,12 @@ def decode(
     choose: Callable[[Tensor], int],
     *,
     caches: bool,
+    of_images: Callable[[torch.Tensor], dict[str, Any]] | None = None,
 ) -> Iterator[int]:
-    """`infer` runs a function of no arguments without gradients, in the run's precision."""
+    """`infer` runs a function of no arguments without gradients, in the run's precision.
+
+    `of_images` gives the further arguments of ids that have the prompt's images among them.
+    """
     takes = inspect.signature(model.forward).parameters
     cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in takes), None)
     arguments: dict[str, Any] = {"use_cache": caches} | (
@@ -50,7 +55,8 @@ def decode(
             arguments.pop(cache_name or "", None)
             cached = 0
         arguments["input_ids"] = torch.tensor([tokens[cached:]], device=model.device)
-        output = infer(lambda: model(**arguments))
+        seen = of_images(arguments["input_ids"]) if of_images and not cached else {}
+        output = infer(partial(model, **arguments, **seen))
         if caches and cache_name and (cache := getattr(output, cache_name, None)) is not None:
             arguments[cache_name], cached = cache, len(tokens)
         tokens.append(choose(output.logits[0, -1].float().cpu().numpy()))

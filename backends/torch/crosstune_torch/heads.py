@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from crosstune import UserError
 from crosstune.backend import Batch, Objective
-from crosstune_torch.body import Arguments, Body, Inputs, base_of
+from crosstune_torch.body import Arguments, Body, Inputs
 from crosstune_torch.checks import UnsupportedError, attempt, is_half, require_close
 from crosstune_torch.logprobs import LogitTransform, Projection, Targets, pick
+from crosstune_torch.towers import base_of
 
 logger = logging.getLogger("crosstune.torch")
 
@@ -76,9 +77,9 @@ class Head(ABC):
         """What `Objective.totals` reads."""
         return {"logits": states}
 
-    def own_logits(self, ids: Tensor) -> Tensor:
+    def own_logits(self, ids: Tensor, **more: Any) -> Tensor:
         """By the model's own forward pass, for a sequence [1, T] whose later tokens are all targets."""
-        return self.body.model(input_ids=ids, use_cache=False).logits[0, :-1].float()  # type: ignore[no-any-return]
+        return self.body.model(input_ids=ids, use_cache=False, **more).logits[0, :-1].float()  # type: ignore[no-any-return]
 
     def probe(self, compute: Callable[[], Tensor], expected: Tensor) -> None:  # noqa: B027 - few have any
         """Give up any shortcut with which `compute` doesn't give the `expected` logits."""
@@ -197,8 +198,8 @@ class ClassHead(Head):
     def rows(self, batch: Batch) -> Any:
         return batch.sequence_sources
 
-    def own_logits(self, ids: Tensor) -> Tensor:
-        return self.of_sequence({"input_ids": ids})
+    def own_logits(self, ids: Tensor, **more: Any) -> Tensor:
+        return self.of_sequence({"input_ids": ids, **more})
 
 
 HEADS: dict[str, type[Head]] = {"tokens": TokenHead, "classes": ClassHead}

@@ -15,6 +15,10 @@ from crosstune.backend import SHARED_FAMILIES, ModelSpec
 from crosstune_torch.cluster import local_device
 from crosstune_torch.tensors import from_numpy, to_numpy
 
+_HEADS = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler")
+_FOR_IMAGES = ("vision_model", "vision_tower", "visual", "connector", "multi_modal_projector", "embed_vision")
+"""These and the heads are never quantised."""
+
 
 def load_base(
     spec: ModelSpec, dtype: torch.dtype, *, four_bit: torch.device | None = None
@@ -172,7 +176,7 @@ def _quantised(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=["lm_head", "embed_out", "score", "classifier", "pre_classifier", "pooler"],
+        llm_int8_skip_modules=[*_HEADS, *(f"model.{name}" for name in _FOR_IMAGES)],
     )
     return {"quantization_config": config, "device_map": {"": device}}
 

@@ -11,11 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from crosstune import UserError
 from crosstune.backend import Adapter, ModelSpec, Modules
-from crosstune_torch.body import base_of
 from crosstune_torch.loading import load_base, stays_four_bit
 from crosstune_torch.names import Naming
 from crosstune_torch.tensors import from_numpy, to_numpy
-from crosstune_torch.towers import text_parts
+from crosstune_torch.towers import base_of, text_parts
 
 MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 """PEFT refuses their `out_proj`, whose weight a fused kernel reads without calling the layer."""
@@ -41,14 +40,18 @@ class Adapted:
 
 
 def add_adapter(
-    model: Any, spec: ModelSpec, missing: Collection[str], parts: Collection[str] | None
+    model: Any,
+    spec: ModelSpec,
+    missing: Collection[str],
+    parts: Collection[str] | None,
+    projector: Collection[str] = (),
 ) -> Adapted:
     import peft
 
     assert spec.lora is not None
     if getattr(model, "peft_config", None):
         raise UserError("This model object already has an adapter from an earlier run. Load the model again.")
-    adapter = spec.lora.resolve(_modules(model, spec, missing, parts))
+    adapter = spec.lora.resolve(attrs.evolve(_modules(model, spec, missing, parts), projector=projector))
     with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         # They are about tied layers and transposed weights, which `adapter` has settled.
         warnings.simplefilter("ignore")

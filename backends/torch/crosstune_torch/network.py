@@ -12,6 +12,7 @@ from crosstune.backend import (
     EngineOptions,
     Footprint,
     ModelSpec,
+    Vision,
     check_room,
     plan_budget,
     state_bytes,
@@ -22,11 +23,13 @@ from crosstune_torch.body import Body
 from crosstune_torch.cluster import local_device
 from crosstune_torch.cpu.tuning import Tuning
 from crosstune_torch.heads import HEADS, Head
+from crosstune_torch.image_probe import probe_images
+from crosstune_torch.images import Tower
 from crosstune_torch.loading import empty_model, load_base, stays_four_bit
 from crosstune_torch.lora import Adapted, add_adapter, saved_tensors
 from crosstune_torch.probe import probe
 from crosstune_torch.sharding import Placement, Strategy, cast, choose_strategy
-from crosstune_torch.towers import has_towers, text_parts, towers_of
+from crosstune_torch.towers import has_towers, image_parts, text_parts, towers_of
 
 logger = logging.getLogger("crosstune.torch")
 
@@ -41,6 +44,7 @@ class Network:
     placement: Placement
     adapted: Adapted | None
     why_no_trees: str | None
+    why_no_images: str | None
     footprint: Footprint
     tuning: Tuning
 
@@ -58,7 +62,13 @@ def compute_dtype(options: EngineOptions) -> torch.dtype:
 
 
 def load_network(
-    spec: ModelSpec, options: EngineOptions, cluster: Cluster, *, trained: bool, adapt_model: Any = None
+    spec: ModelSpec,
+    options: EngineOptions,
+    cluster: Cluster,
+    *,
+    trained: bool,
+    adapt_model: Any = None,
+    vision: Vision | None = None,
 ) -> Network:
     device, dtype = local_device(), compute_dtype(options)
     four_bit = trained and options.load_in_4bit
@@ -66,7 +76,9 @@ def load_network(
         bits = 4 if four_bit or stays_four_bit(spec) else dtype.itemsize * 8
         _check_weights_fit(spec, 32 if spec.from_scratch else bits)
     kernel = choose_kernel(options.attention, spec.config, device, dtype)
-    strategy = size_up(spec, options, cluster, trained=trained)[1] if cluster.processes > 1 else "single"
+    strategy = (
+        size_up(spec, options, cluster, vision, trained=trained)[1] if cluster.processes > 1 else "single"
+    )
 
     # A model that will be sharded waits on the host, where its stored dtype lets all ranks share the files.
     as_stored = strategy == "fsdp" and spec.source is not None and spec.stored.dtypes == {"BF16"}
@@ -76,16 +88,19 @@ def load_network(
         model.requires_grad_(False)
     if strategy != "fsdp" and has_towers(model):
         model.to(device)  # Its towers are found by running it.
-    adapted, towers = _choose_trained(model, spec, missing)
-    # What is never computed with and is saved again keeps its precision.
+    adapted, towers, tower = _choose_trained(model, spec, missing, vision)
+    # What is frozen and is saved again keeps its precision.
     kept = [] if spec.lora or not trained else towers
     if strategy != "fsdp":
         cast(model, dtype, kept)
         model.to(device)
 
-    body = Body(model.eval(), spec, sharded=strategy == "fsdp")
+    body = Body(model.eval(), spec, sharded=strategy == "fsdp", tower=tower)
     head = HEADS[spec.head](body)
     why_no_trees = probe(head, SegmentAttention)
+    why_no_images = probe_images(head, tower, trees=not why_no_trees) if tower else "its tower is not in use"
+    if tower and not tower.is_flat:
+        why_no_trees = why_no_trees or f"{model.config.model_type} runs images one sample at a time"
     body.kernel = body.kernel and kernel
     if adapt_model:
         adapt_model(adapted.wrapper if adapted else model)
@@ -104,21 +119,27 @@ def load_network(
         placement=placement,
         adapted=adapted,
         why_no_trees=why_no_trees,
+        why_no_images=why_no_images,
         footprint=footprint,
         tuning=tuning,
     )
 
 
 def _choose_trained(
-    model: Any, spec: ModelSpec, missing: Collection[str]
-) -> tuple[Adapted | None, list[torch.Tensor]]:
-    """Add the adapter and freeze the towers, an adapter's factors there too. Gives the two."""
-    parts = text_parts(model, spec)
-    adapted = add_adapter(model, spec, missing, parts) if spec.lora else None
-    towers = towers_of(model, parts)
-    for parameter in towers:
+    model: Any, spec: ModelSpec, missing: Collection[str], vision: Vision | None
+) -> tuple[Adapted | None, list[torch.Tensor], Tower | None]:
+    """Add the adapter, and freeze what isn't to train, an adapter's factors there too."""
+    parts, for_images, projector = text_parts(model, spec), list[str](), list[str]()
+    if vision and parts is not None:
+        tower, projector = image_parts(model, parts)
+        for_images, projector = tower + projector, [] if vision.freeze_projector else projector
+        parts += [] if vision.freeze_tower else tower
+    adapted = add_adapter(model, spec, missing, parts, projector) if spec.lora else None
+    frozen = towers_of(model, parts and parts + projector)
+    for parameter in frozen:
         parameter.requires_grad = False
-    return adapted, towers
+    modules = list(map(model.get_submodule, for_images))
+    return adapted, frozen, Tower(model, vision, modules) if vision and modules else None
 
 
 def _check_weights_fit(spec: ModelSpec, bits: int) -> None:
@@ -130,11 +151,11 @@ def _check_weights_fit(spec: ModelSpec, bits: int) -> None:
 
 
 def size_up(
-    spec: ModelSpec, options: EngineOptions, cluster: Cluster, *, trained: bool = True
+    spec: ModelSpec, options: EngineOptions, cluster: Cluster, vision: Vision | None, *, trained: bool = True
 ) -> tuple[Footprint, Strategy]:
     """From a copy of the model that has shapes and no values."""
     model = empty_model(spec, "meta").requires_grad_(trained)
-    _choose_trained(model, spec, ())
+    _choose_trained(model, spec, (), vision)
     whole = _footprint(model, spec, options, cluster, "single").budget.state_bytes
     strategy = choose_strategy(options, cluster, whole, four_bit=options.load_in_4bit or stays_four_bit(spec))
     return _footprint(model, spec, options, cluster, strategy), strategy

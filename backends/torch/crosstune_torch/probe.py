@@ -39,11 +39,11 @@ def probe(head: Head, kernel: type[Kernel]) -> str | None:
     device = next(model.parameters()).device
     samples = _samples(body)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=is_half(model))
-    with _leaving_no_trace(model, device), torch.no_grad(), autocast:
+    with leaving_no_trace(model, device), torch.no_grad(), autocast:
         with on_text_alone(model):
             expected = _own_logits(head, samples[1])
             _refuse_looking_ahead(head, samples[1], expected)
-        head.probe(lambda: _logits(head, _batch(body, samples[1:])), expected)
+        head.probe(lambda: logits_of(head, batch_of(body, samples[1:])), expected)
         body.kernel = kernel
         if reason := attempt(lambda: _make_flat(head, samples, expected)):
             body.kernel, body.mixers = None, []
@@ -53,7 +53,7 @@ def probe(head: Head, kernel: type[Kernel]) -> str | None:
 
 
 @contextmanager
-def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+def leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Evaluation mode, after which modes, buffers and random generators are as they were.
 
     A copy of the weights would double the memory, so a change to them is found and refused.
@@ -157,16 +157,16 @@ def _make_flat(head: Head, samples: list[Sample], expected: Tensor) -> None:
         if not head.body.spec.causal:
             raise
         batch = probe_batch(np.unique(samples[0].sequences[0].input_ids)[:4].tolist())
-        head.body.mixers = find_mixers(head.body.blocks, batch, lambda: _logits(head, batch))
+        head.body.mixers = find_mixers(head.body.blocks, batch, lambda: logits_of(head, batch))
         _check_flat(head, samples, expected)
 
 
 def _check_flat(head: Head, samples: list[Sample], expected: Tensor) -> None:
     """A leak may be too faint for any tolerance, but it always gives the first sequence a gradient."""
     body, own_gradient = head.body, _own_gradient(head, samples[1])
-    batch = _batch(body, samples)
+    batch = batch_of(body, samples)
     with _watching_embedding(body.model) as embedded:
-        got = _logits(head, batch)[-len(expected) :]
+        got = logits_of(head, batch)[-len(expected) :]
         (gradient,) = torch.autograd.grad(got.square().sum(), embedded[:1])
     first, second = gradient.reshape(batch.sizes[0], -1).float().tensor_split([int(batch.ends[0])])
     if first.any():
@@ -181,13 +181,13 @@ def _check_tree(head: Head, samples: list[Sample], expected: Tensor) -> None:
     body = head.body
     if not body.spec.causal:
         raise UnsupportedError("it is an encoder")
-    tree = _batch(body, samples, share=True)
-    got = _logits(head, tree)
+    tree = batch_of(body, samples, share=True)
+    got = logits_of(head, tree)
     require_close(
         got[-len(expected) :], expected, is_half(body.model), "it gives other results on a prefix tree"
     )
     # A model that counts positions by itself may be only faintly wrong on a branch. It shows in its queries.
-    packed = _batch(body, samples)
+    packed = batch_of(body, samples)
     for queries in _queries(head, packed):
         first, again = (queries[:, :, start : start + SHARED] for start in (0, int(packed.ends[0])))
         require_close(again, first, is_half(body.model), "it ignores position_ids")
@@ -204,19 +204,19 @@ def _queries(head: Head, batch: Batch) -> list[Tensor]:
 
     kernel, head.body.kernel = head.body.kernel, Recording
     try:
-        _logits(head, batch)
+        logits_of(head, batch)
     finally:
         head.body.kernel = kernel
     return found
 
 
-def _logits(head: Head, batch: Batch) -> Tensor:
+def logits_of(head: Head, batch: Batch) -> Tensor:
     inputs = Inputs.of(batch, next(head.body.model.parameters()).device)
     with head.body.running(inputs):
         return head.logits(head.states(inputs))
 
 
-def _batch(body: Body, samples: list[Sample], *, share: bool = False) -> Batch:
+def batch_of(body: Body, samples: list[Sample], *, share: bool = False) -> Batch:
     return build_batch(
         samples, Reading(causal=body.spec.causal, classifies=body.spec.head.pools), share=share
     )

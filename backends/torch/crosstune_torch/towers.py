@@ -1,13 +1,25 @@
-"""Finds the parts of an image-and-text model that text reaches. The others, its towers, are frozen."""
+"""Tells apart, in an image-and-text model, what text reaches, the tower and the projector."""
 
+import re
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from crosstune.backend import ModelSpec
 from crosstune_torch.checks import on_text_alone
+
+_PROJECTOR = re.compile(r"(.*\.)?(\w*(projector|connector|merger|aligner)|\w*merger_list\.\d+|embed_vision)")
+
+
+def base_of(model: Any) -> Any:
+    """The model without its head."""
+    if model.base_model is not model:
+        return model.base_model
+    # Some image-and-text models hold a whole language model, with its head.
+    inner = [getattr(model, name) for name in ("language_model", "text_model") if hasattr(model, name)]
+    return base_of(inner[0]) if inner else getattr(model, "model", model)
 
 
 def text_parts(model: Any, spec: ModelSpec) -> list[str] | None:
@@ -24,6 +36,24 @@ def text_parts(model: Any, spec: ModelSpec) -> list[str] | None:
         used = set(map(id, parameters_used(model)))
         parts |= {name.rpartition(".")[0] or name for name, p in model.named_parameters() if id(p) in used}
     return sorted(name for name in parts if not any(name.startswith(f"{other}.") for other in parts))
+
+
+def image_parts(model: Any, parts: list[str]) -> tuple[list[str], list[str]]:
+    """The names of the image tower's modules and of the projector's, given those that text reaches."""
+    names = {module: name for name, module in model.named_modules()}
+    apart = {m for m, name in names.items() if name in parts or "audio" in name or "speech" in name}
+    projector = {module for module, name in names.items() if _PROJECTOR.fullmatch(name)}
+    kind = type(model.config.vision_config)
+    towers = {module for module in names if isinstance(getattr(module, "config", None), kind)} - projector
+    tower = {part for each in towers for part in _without_encoders(each, projector)}
+    others = set(_without_encoders(model, apart | tower))
+
+    def outermost(modules: set[Any]) -> list[str]:
+        found = {names[module] for module in modules if any(True for _ in module.parameters())}
+        return sorted(name for name in found if not any(name.startswith(f"{other}.") for other in found))
+
+    lists = {module for module in others if isinstance(module, nn.ModuleList)}  # PEFT can't save one whole.
+    return outermost(tower), outermost((others - lists) | {child for each in lists for child in each})
 
 
 def has_towers(model: Any) -> bool:

@@ -9,6 +9,7 @@ from crosstune.backend.engine import (
     Engine,
     EngineOptions,
     Footprint,
+    ImageEngine,
     SamplingEngine,
     Task,
     Tensor,
@@ -16,10 +17,12 @@ from crosstune.backend.engine import (
 )
 from crosstune.backend.objective import Objective
 from crosstune.backend.optimization import decays
+from crosstune.backend.vision import Vision
 from crosstune.data.cache.home import cache_home
-from crosstune.data.samples import Sample, TokenSequence
+from crosstune.data.samples import Image, PlacedImage, Sample, TokenSequence
 from crosstune.layout.batch import Batch
 from crosstune.layout.build import Reading, build_batch
+from crosstune.layout.images import ImageTokens
 from crosstune.layout.memory import Budget, layer_setting, plan_budget, state_bytes
 from crosstune.models.adapter import ROWS as ADAPTER_ROWS
 from crosstune.models.adapter import Adapter, Lora
@@ -55,12 +58,16 @@ __all__ = [
     "Engine",
     "EngineOptions",
     "Footprint",
+    "Image",
+    "ImageEngine",
+    "ImageTokens",
     "Lora",
     "ModelSpec",
     "Modules",
     "Objective",
     "ParameterLora",
     "Pass",
+    "PlacedImage",
     "Reading",
     "Sample",
     "SamplingEngine",
@@ -68,6 +75,7 @@ __all__ = [
     "Tensor",
     "TokenSequence",
     "Totals",
+    "Vision",
     "Visits",
     "build_batch",
     "cache_home",

@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from crosstune.backend.objective import Objective
 from crosstune.backend.optimization import OptimizerOptions
+from crosstune.backend.vision import Vision
 from crosstune.config.schema import Options, option, options
+from crosstune.data.samples import Image
 from crosstune.layout.batch import Batch
 from crosstune.layout.memory import Budget
 from crosstune.layout.rounds import LayoutOptions
@@ -102,6 +104,8 @@ class Task:
     """Other models, never trained, whose logits `Objective.score_logits` gets by these names."""
     adapt_model: Callable[[Any], None] | None = None
     """To be called once with the native model, when it is loaded and before it first trains."""
+    vision: Vision | None = None
+    """If batches may have images. Otherwise a model's towers are frozen, and need not be loaded."""
 
 
 @attrs.frozen(kw_only=True)
@@ -204,6 +208,23 @@ class SamplingEngine(Protocol):
 
     def decoder(self) -> Decoder:
         """A new one, on the engine's own weights."""
+
+
+class ImageEngine(Protocol):
+    """What the feature `images` adds to an engine, whose batches and passes may then have some."""
+
+    @property
+    def why_no_images(self) -> str | None:
+        """Why this model can't be given any; None if it can."""
+
+    def generate(
+        self,
+        prompt: Sequence[int],
+        limit: int,
+        choose: Callable[[Tensor], int],
+        images: Sequence[Image] = (),
+    ) -> Iterator[int]:
+        """`prompt` has the model's own ids, and `images` one entry for each that is in it, in order."""
 
 
 class Backend(Protocol):

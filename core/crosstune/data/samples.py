@@ -1,7 +1,7 @@
 """The records that flow from a source to a step."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -25,6 +25,33 @@ class SourceRow:
     """For messages: `train.jsonl, line 7`."""
     columns: Mapping[str, str] = attrs.field(factory=dict)
     """Canonical name -> this source's name."""
+    folder: str = ""
+    """Of its file, where the paths of its images start. Empty for the working directory."""
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Image:
+    """An image as a model's processor will read it. It holds no pixels."""
+
+    source: str | bytes = attrs.field(repr=False)
+    """A path, or the file itself if it came inside a row."""
+    key: int
+    """A negative digest of the file, which can stand among token ids for each of its tokens."""
+    size: tuple[int, int]
+    """Width and height."""
+    token_id: int
+    tokens: int
+    """How many times `token_id` stands for it: once for each row of its features."""
+    grid: tuple[int, int] | None = None
+    """The rows and columns of those tokens, for multi-axis RoPE."""
+
+
+class PlacedImage(NamedTuple):
+    """`start:stop` are an image's tokens, with any that the processor puts around and between them."""
+
+    image: Image
+    start: int
+    stop: int
 
 
 @attrs.frozen(eq=False)
@@ -36,6 +63,7 @@ class TokenSequence:
     """`labels[i]` is predicted from the tokens before `i`, or is `IGNORE`. `labels[0]` is `IGNORE`."""
     token_type_ids: Ids | None = None
     token_values: Mapping[str, NDArray[Any]] = attrs.field(factory=dict)
+    images: tuple[PlacedImage, ...] = ()
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -43,6 +71,14 @@ class TokenSequence:
     @property
     def target_count(self) -> int:
         return int(np.count_nonzero(self.labels != IGNORE))
+
+    @property
+    def keyed_ids(self) -> NDArray[Any]:
+        """`input_ids` with each image's key for its tokens, so that other images give other ids."""
+        ids = self.input_ids.astype(np.int64) if self.images else self.input_ids
+        for image, start, stop in self.images:
+            ids[start:stop][ids[start:stop] == image.token_id] = image.key
+        return ids
 
     def fragment(self, start: int, stop: int) -> "TokenSequence":
         """Tokens `start:stop` as a sequence of their own. Nothing predicts its first token."""
@@ -53,6 +89,11 @@ class TokenSequence:
             labels,
             None if self.token_type_ids is None else self.token_type_ids[start:stop],
             {name: values[start:stop] for name, values in self.token_values.items()},
+            tuple(
+                PlacedImage(image, first - start, last - start)
+                for image, first, last in self.images
+                if start <= first and last <= stop
+            ),
         )
 
 
@@ -77,6 +118,10 @@ class Sample:
         return sum(map(len, self.sequences))
 
     @property
+    def images(self) -> list[Image]:
+        return [placed.image for sequence in self.sequences for placed in sequence.images]
+
+    @property
     def target_count(self) -> int:
         return sum(sequence.target_count for sequence in self.sequences)
 
@@ -98,5 +143,5 @@ def digest_of(samples: Iterable[Sample]) -> str:
     digest = xxhash.xxh3_64()
     for sample in samples:
         for sequence in sample.sequences:
-            digest.update(sequence.input_ids.tobytes() + sequence.labels.tobytes())
+            digest.update(sequence.keyed_ids.tobytes() + sequence.labels.tobytes())
     return digest.hexdigest()

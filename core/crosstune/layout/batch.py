@@ -6,6 +6,9 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
+from crosstune.data.samples import Image
+from crosstune.layout.images import ImageTokens
+
 Array = Any
 """A numpy array when it leaves the core; the backend's own array inside an engine."""
 
@@ -56,6 +59,10 @@ class Batch:
     unit_values: Mapping[str, Array]
     """Each [U, ...]"""
 
+    images: tuple[Image, ...] = ()
+    """Each distinct one once. They stay on the host."""
+    image_tokens: ImageTokens | None = None
+
     @property
     def sizes(self) -> tuple[int, int, int]:
         """(T, N, S)"""
@@ -88,7 +95,9 @@ class Batch:
         def apply(value: Any) -> Any:
             if isinstance(value, Mapping):
                 return {name: function(array) for name, array in value.items()}
-            return value if value is None or isinstance(value, str) else function(value)
+            if isinstance(value, ImageTokens):
+                return ImageTokens._make(map(function, value))
+            return value if value is None or isinstance(value, str | tuple) else function(value)
 
         return Batch(**{name: apply(value) for name, value in attrs.asdict(self, recurse=False).items()})
 
@@ -124,6 +133,8 @@ class Batch:
             sequence_sources=self.sequence_sources[sequence_copies],
             unit_weights=extend(self.unit_weights, len(unit_copies)),
             unit_values={name: array[unit_copies] for name, array in self.unit_values.items()},
+            images=self.images,
+            image_tokens=self.image_tokens and self.image_tokens.padded(total),
         )
 
 

@@ -7,10 +7,11 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from crosstune.data.samples import IGNORE, Ids, Sample, TokenSequence
+from crosstune.data.samples import IGNORE, Ids, Image, Sample, TokenSequence
 from crosstune.errors import UserError
 from crosstune.layout.batch import Batch, Unit
-from crosstune.layout.tree import build_tree
+from crosstune.layout.images import ImageTokens
+from crosstune.layout.tree import PrefixTree, build_tree
 
 
 @attrs.frozen(kw_only=True)
@@ -36,10 +37,15 @@ class Reading:
     def needed_ids(self, sample: Sample) -> list[Ids]:
         """Each sequence up to the last token whose output is used. What follows can't affect the loss."""
         if not self.causal or self.is_long(sample):
-            return [sequence.input_ids for sequence in sample.sequences]
+            return [sequence.keyed_ids for sequence in sample.sequences]
+        return [sequence.keyed_ids[: self._needed_length(sequence)] for sequence in sample.sequences]
+
+    def _needed_length(self, sequence: TokenSequence) -> int:
         if self.classifies:
-            return [s.input_ids[: self.pool_position(s) + 1] for s in sample.sequences]
-        return [s.input_ids[: np.flatnonzero(s.labels != IGNORE).max(initial=1)] for s in sample.sequences]
+            length = self.pool_position(sequence) + 1
+        else:
+            length = int(np.flatnonzero(sequence.labels != IGNORE).max(initial=1))
+        return next((stop for _, start, stop in sequence.images if start < length < stop), length)
 
     def unit_count(self, sample: Sample) -> int:
         return {"target": sample.target_count, "sample": len(sample.sequences), "group": 1}[self.unit]
@@ -67,9 +73,10 @@ def build_batch(samples: Sequence[Sample], reading: Reading, *, share: bool = Fa
         return _narrow(np.concatenate([a[p - shift] for a, p in zip(arrays, places, strict=True)]))
 
     pools = [path[reading.pool_position(s)] for s, path in zip(sequences, tree.paths, strict=True)]
+    input_ids, image_tokens, images = _with_images(tree, {i.key: i for s in samples for i in s.images})
     return Batch(
         unit=reading.unit,
-        input_ids=tree.input_ids,
+        input_ids=input_ids,
         position_ids=tree.position_ids,
         ends=tree.ends,
         token_type_ids=token_type_ids,
@@ -85,7 +92,21 @@ def build_batch(samples: Sequence[Sample], reading: Reading, *, share: bool = Fa
             name: _narrow(np.repeat(np.stack(arrays), units, axis=0))
             for name, arrays in _by_name([sample.values for sample in samples]).items()
         },
+        images=images,
+        image_tokens=image_tokens,
     )
+
+
+def _with_images(
+    tree: PrefixTree, images: Mapping[int, Image]
+) -> tuple[Ids, ImageTokens | None, tuple[Image, ...]]:
+    if not (images and (tree.input_ids < 0).any()):
+        return tree.input_ids.astype(np.int32, copy=False), None, ()
+    tokens = ImageTokens.of_text(tree.position_ids)
+    for path in tree.paths:
+        for whole, own in zip(tokens, ImageTokens.of_sequence(tree.input_ids[path], images), strict=True):
+            whole[path] = own
+    return tokens.gathered(tree.input_ids, images)
 
 
 def _by_name(values: Sequence[Mapping[str, NDArray[Any]]]) -> dict[str, list[NDArray[Any]]]:

@@ -66,6 +66,8 @@ class Layout:
     stretch_tokens: int = 0
     replicas: int = 1
     share: Literal["auto"] | bool = False
+    on_round: Callable[[Round], None] = lambda each: None
+    """Is told of each round as soon as it is laid out."""
 
     def rounds(self, samples: Sequence[Sample]) -> list[Round]:
         # A packer may leave a fragment of one token, which has no target and needs no computing.
@@ -79,8 +81,11 @@ class Layout:
         built.sort(key=lambda pair: -pair[0].sizes[0])
         if idle := -len(built) % self.replicas if built else self.replicas:
             built += [(self._filler(counted or [_with_a_target(samples[0])]), [])] * idle
-        rounds = (built[start : start + self.replicas] for start in range(0, len(built), self.replicas))
-        return [Round([batch for batch, _ in each], [part for _, part in each]) for each in rounds]
+        groups = (built[start : start + self.replicas] for start in range(0, len(built), self.replicas))
+        rounds = [Round([batch for batch, _ in each], [part for _, part in each]) for each in groups]
+        for each in rounds:
+            self.on_round(each)
+        return rounds
 
     def idle_round(self, like: Sample) -> Round:
         """One that adds nothing to the loss or the gradient."""
@@ -107,7 +112,10 @@ class Layout:
         return self.share is True or prefix_saving(samples, self.reading) >= WORTHWHILE_SAVING
 
     def _filler(self, samples: Sequence[Sample]) -> Batch:
-        batch = self.collator(build_batch([min(samples, key=lambda s: s.token_count)], self.reading))
+        smallest = min(samples, key=lambda sample: sample.token_count)
+        # As text, an image's tokens cost no pass through the tower.
+        sequences = tuple(attrs.evolve(sequence, images=()) for sequence in smallest.sequences)
+        batch = self.collator(build_batch([attrs.evolve(smallest, sequences=sequences)], self.reading))
         return attrs.evolve(batch, unit_weights=np.zeros_like(batch.unit_weights))
 
 

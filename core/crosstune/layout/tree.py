@@ -24,7 +24,9 @@ def build_tree(sequences: Sequence[Ids], *, share: bool) -> PrefixTree:
     if share:  # In sorted order, a sequence shares no more with any earlier one than with the one before it.
         order.sort(key=lambda i: sort_key(sequences[i]))
     capacity = sum(map(len, sequences))
-    input_ids, position_ids, ends = (np.empty(capacity, np.int32) for _ in range(3))
+    has_keys = any(ids.dtype == np.int64 for ids in sequences)
+    input_ids: Ids = np.empty(capacity, np.int64 if has_keys else np.int32)
+    position_ids, ends = np.empty((2, capacity), np.int32)
     path = np.empty(0, np.int32)
     paths = [path] * len(sequences)
     size = 0
@@ -53,4 +55,4 @@ def common_prefix(first: Ids, second: Ids) -> int:
 
 
 def sort_key(ids: Ids) -> bytes:
-    return ids.astype(">u4").tobytes()
+    return ids.astype(">u8").tobytes()

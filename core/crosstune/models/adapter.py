@@ -168,6 +168,7 @@ class Lora:
         saved = {name for name in names if new_head and modules.in_head(name) and "." not in name}
         saved = set(filter(modules.reached, saved))
         saved |= {name.rpartition(".")[0] for name in modules.fresh}
+        saved |= set() if self.stored else set(modules.projector)
         asked = [name for name in self.saved if not (new_head and name in ("classifier", "score"))]
         saved |= matching(tuple(asked), names, "modules_to_save", "module")
         vocabulary = [modules.embedding, *filter(None, [modules.output_layer])]

@@ -33,7 +33,10 @@ class Modules:
     """Matrices outside linear layers, in the model's order: experts' [E, outputs, inputs] and routers'
     [E, inputs], whichever way round they are stored."""
     text_parts: Collection[str] | None = None
-    """In an image-and-text model, the modules that text reaches. The other lists may leave out the rest."""
+    """In an image-and-text model, the modules that text reaches, and the tower if it trains. The other lists
+    may leave out the rest."""
+    projector: Collection[str] = ()
+    """If it trains, the modules between the tower and the text. An adapter holds them whole."""
 
     @property
     def names(self) -> set[str]:
@@ -42,7 +45,7 @@ class Modules:
         return held | ({self.output_layer} if self.output_layer else set())
 
     def reached(self, name: str) -> bool:
-        return self.text_parts is None or inside(name, self.text_parts)
+        return self.text_parts is None or inside(name, [*self.text_parts, *self.projector])
 
     def in_head(self, name: str) -> bool:
         return name == self.output_layer or not inside(name, [self.base_prefix])

@@ -10,7 +10,7 @@ from crosstune.data.feeds.feed import Data
 from crosstune.data.formats.formatting import formatted
 from crosstune.data.formats.rows import RowView, fold
 from crosstune.data.samples import SourceRow
-from crosstune.data.tokens.tokenizer import prompt_ids
+from crosstune.data.tokens.encoder import Encoder
 from crosstune.errors import RowError, UserError
 from crosstune.models.configs import position_limit
 from crosstune.models.heads import Head
@@ -48,10 +48,10 @@ def evaluation_rewards(config: TrainerConfig, head: Head) -> Rewards | None:
 
 
 def set_exam(
-    rewards: Rewards, data: Data, config: TrainerConfig, recipe: Recipe, tokenizer: Any, model_config: Any
+    rewards: Rewards, data: Data, config: TrainerConfig, recipe: Recipe, encoder: Encoder, model_config: Any
 ) -> Exam:
     """Each row is read as the trainer reads it, and its last reply is left off."""
-    limit, is_hard = position_limit(model_config)
+    (limit, is_hard), tokenizer = position_limit(model_config), encoder.tokenizer
     ignored = frozenset(map(fold, own_value(config, "ignore_keys")))
 
     def item(row: SourceRow) -> Item | None:
@@ -63,7 +63,9 @@ def set_exam(
         question = question_in_content(example.contents[0], columns, tokenizer)
         if recipe.online:  # Its transform has left the reply off.
             question = question_about(question.prompt, columns, tokenizer)
-        ids = _ids(question, config, tokenizer)
+        ids = question.prompt
+        if not isinstance(ids, list):
+            ids = encoder.read_prompt(ids, viewed, row.folder)[1]
         if not ids or (is_hard and len(ids) >= limit):
             raise UserError(
                 f"Its prompt has {len(ids)} tokens, and a reply needs at least 1 and fewer than {limit}. "
@@ -87,10 +89,3 @@ def set_exam(
     columns = by_column([each.question for items in sets.values() for each in items])
     rewards.check(columns, TRL_KEYWORDS)
     return Exam(rewards, sets, list(columns))
-
-
-def _ids(question: Question, config: TrainerConfig, tokenizer: Any) -> list[int]:
-    if isinstance(question.prompt, list):
-        return question.prompt
-    kwargs, special = config.chat_template_kwargs, config.add_special_tokens
-    return prompt_ids(tokenizer, question.prompt, template_kwargs=kwargs, add_special_tokens=special)

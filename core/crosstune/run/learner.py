@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 import numpy as np
 
-from crosstune.backend.engine import Engine, Tensor, Totals
+from crosstune.backend.engine import Engine, ImageEngine, Tensor, Totals
 from crosstune.backend.features import features, require_features
 from crosstune.config.components import build_component
 from crosstune.config.schema import changed
@@ -29,6 +29,7 @@ from crosstune.monitor.events import StepResult
 from crosstune.registry import Registry
 from crosstune.run.devices import Devices, explaining_memory
 from crosstune.run.experts import balance_arguments, take_expert_metrics
+from crosstune.run.images import expect_images, has_images
 from crosstune.run.online import Drawer, mean_metrics
 from crosstune.run.options import TrainerConfig
 from crosstune.run.output import Writer
@@ -84,6 +85,7 @@ class Learner:
                 warn_of_changed_base(plan.spec)
             self.engine = engine or devices.backend.load(task, devices.cluster)
         _refuse_sharing(config, self.engine.why_no_trees)
+        _refuse_images(plan, self.engine)
         has_trees = "prefix_trees" in features(config.backend) and not self.engine.why_no_trees
 
         self.plan, self.devices, self.cluster = plan, devices, devices.cluster
@@ -94,6 +96,7 @@ class Learner:
             stretch_tokens=self.engine.budget.stretch_tokens,
             replicas=self.cluster.replicas,
             share=config.share_prefixes if has_trees and not plan.why_no_trees else False,
+            on_round=partial(expect_images, plan.vision, self.cluster),
         )
         self.writer = Writer(plan, self.engine, self.cluster)
         self.sampler = Sampler(plan, self.engine, self.cluster)
@@ -444,6 +447,18 @@ def _collator(config: TrainerConfig) -> Collator:
         return lambda batch: batch
     collator: Collator = build_component("collator", config.collator if shapes else "default", config.backend)
     return collator
+
+
+def _refuse_images(plan: Plan, engine: Engine) -> None:
+    """Those of the data at once, and any others when they come."""
+    backend = plan.config.backend
+    reason = (
+        cast(ImageEngine, engine).why_no_images if "images" in features(backend) else "it has no such feature"
+    )
+    if plan.vision and reason:
+        plan.encoder.images.refusal = f"The backend {backend} can't give this model images: {reason}."
+        if has_images(plan.data):
+            raise UserError(plan.encoder.images.refusal)
 
 
 def _refuse_sharing(config: TrainerConfig, reason: str | None) -> None:

@@ -13,6 +13,7 @@ from crosstune.backend.objective import REFERENCE
 from crosstune.data.examples import Example, Tokens
 from crosstune.data.feeds.feed import generator
 from crosstune.data.formats.cells import brief
+from crosstune.data.images.reader import KeyedIds
 from crosstune.data.samples import IGNORE, Sample, Step, digest_of
 from crosstune.data.tokens.prompt_encoder import unpack
 from crosstune.errors import UserError
@@ -40,8 +41,9 @@ class Drawer:
         """Have the trainer answer these prompts, to train on or as that `batch` of an evaluation."""
         purpose, number = ("rollouts", step) if batch is None else ("evaluation", batch)
         contents, rows = zip(*map(unpack, prompts.samples), strict=True)
+        known = self.plan.encoder.images.remember
         given = Prompts(
-            token_ids=[sample.sequences[0].input_ids.tolist() for sample in prompts.samples],
+            token_ids=[KeyedIds(s.sequences[0].keyed_ids.tolist(), known(s.images)) for s in prompts.samples],
             contents=list(contents),
             rows=list(rows),
             row_numbers=[sample.row for sample in prompts.samples],
@@ -68,7 +70,7 @@ class Drawer:
         return attrs.evolve(checked[0], samples=self._with_references(checked[0].samples))
 
     def samples(self, examples: Sequence[Example]) -> list[Sample]:
-        return sampled(examples, self.online.temperature, self.plan.encoder.vocab_size)
+        return sampled(examples, self.online.temperature, self.plan.encoder)
 
     def next_step(self, drawn: Drawn, position: Mapping[str, Any]) -> tuple[Step, list[Round], float]:
         """The step, its rounds, and how many units it has, computed or not."""

@@ -6,6 +6,7 @@ from crosstune.backend.engine import EngineOptions
 from crosstune.compat.translate import AcceptsForeignKeys
 from crosstune.config.schema import Options, option, options
 from crosstune.data.feeds.options import FeedOptions
+from crosstune.data.images.options import ImageOptions
 from crosstune.data.tokens.options import EncodingOptions
 from crosstune.data.tokens.tokenizer import TokenizerOptions
 from crosstune.models.options import LoraOptions, ModelOptions
@@ -128,6 +129,7 @@ class TrainerConfig(
     LoraOptions,
     EngineOptions,
     FeedOptions,
+    ImageOptions,
     EncodingOptions,
     TokenizerOptions,
     ModelOptions,

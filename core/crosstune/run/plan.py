@@ -9,10 +9,12 @@ from typing import Any
 import attrs
 
 from crosstune.backend.engine import Task
+from crosstune.backend.vision import Vision
 from crosstune.config.components import build_component, component_name
 from crosstune.config.schema import own_value
 from crosstune.data.feeds.feed import Data
 from crosstune.data.formats.rows import view
+from crosstune.data.images.reader import ImageReader
 from crosstune.data.pipeline import open_feeds, packer_splits, training_rows
 from crosstune.data.tokens.encoder import Encoder
 from crosstune.data.tokens.lengths import LongText
@@ -31,6 +33,7 @@ from crosstune.registry import Registry
 from crosstune.run import defaults
 from crosstune.run.devices import Devices
 from crosstune.run.exam import Exam, evaluation_rewards, set_exam
+from crosstune.run.images import has_images, image_reader, plan_vision
 from crosstune.run.options import TrainerConfig
 from crosstune.run.recipe import Configure, Recipe
 from crosstune.storage.checkpoint import Checkpoint
@@ -55,6 +58,8 @@ class Plan:
     """The model as an engine gets it."""
     exam: Exam | None = None
     """What is asked and scored at each evaluation, if `eval_reward_funcs` is set."""
+    vision: Vision | None = None
+    """If the model will or may be given images."""
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -107,6 +112,7 @@ class Plan:
             (config.sample_prompts, "generation", "`sample_prompts`"),
             (self.recipe.online, "generation", trainer),
             (self.recipe.online, "temperature", trainer),
+            (has_images(self.data), "images", "Data with images"),
             (self.exam, "generation", "`eval_reward_funcs`"),
         ]
         return {feature: cause for is_wanted, feature, cause in wanted if is_wanted}
@@ -123,6 +129,7 @@ class Plan:
             options=self.config,
             frozen={name: _frozen_spec(self, name, source) for name, source in recipe.frozen_models.items()},
             adapt_model=recipe.adapt_model,
+            vision=self.vision,
         )
 
 
@@ -148,6 +155,7 @@ def make_plan(
         trust_remote_code=given.trust_remote_code,
         texts=lambda: (text for row in training_rows(given) for text in _strings(row.data)),
     )
+    images = image_reader(given, base, tokenizer)
     model_config = fitted_config(base.spec, tokenizer, set(read_roles(given.special_tokens or {})[0]))
     lora = plan_lora(given, base.spec, _new_token_ids(base.spec, tokenizer, given))
     if lora and given.from_scratch:
@@ -163,7 +171,7 @@ def make_plan(
     spec = attrs.evolve(base.spec, config=model_config, lora=lora)
     if resumed:
         spec = as_checkpointed(spec, resumed.folder)
-    encoder = _encoder(config, recipe, tokenizer, model_config, packs=feeds)
+    encoder = _encoder(config, recipe, tokenizer, model_config, images, packs=feeds)
     data = Data(None, {})
     if feeds:
         online = recipe.online
@@ -171,6 +179,7 @@ def make_plan(
         data = open_feeds(
             config, encoder, recipe.stratify, config.backend, resuming=resumed is not None, batch_sizes=sizes
         )
+    config, vision = plan_vision(config, spec, images, data if feeds else None, resumed)
     total_steps = _total_steps(config, _steps_per_epoch(data, recipe))
     return Plan(
         config=defaults.in_whole_steps(config, total_steps),
@@ -182,7 +191,8 @@ def make_plan(
         base=base,
         model_config=spec.config,
         spec=_without_dropout(spec) if config.disable_dropout else spec,
-        exam=set_exam(rewards, data, config, recipe, tokenizer, model_config) if rewards else None,
+        exam=set_exam(rewards, data, config, recipe, encoder, model_config) if rewards else None,
+        vision=vision,
     )
 
 
@@ -194,7 +204,13 @@ def takes_features(collator: Any, backend: str | None) -> bool:
 
 
 def _encoder(
-    config: TrainerConfig, recipe: Recipe, tokenizer: Any, model_config: Any, *, packs: bool
+    config: TrainerConfig,
+    recipe: Recipe,
+    tokenizer: Any,
+    model_config: Any,
+    images: ImageReader,
+    *,
+    packs: bool,
 ) -> Encoder:
     assert config.max_length is not None
     data_collator = recipe.data_collator
@@ -218,6 +234,7 @@ def _encoder(
         formatting_func=recipe.formatting_func,
         data_collator=data_collator,
         vocab_size=model_config.get_text_config().vocab_size,
+        images=images,
     )
 
 

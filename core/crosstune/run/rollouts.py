@@ -9,7 +9,9 @@ import numpy as np
 
 from crosstune.data.examples import Chat, Example, Row, Tokens
 from crosstune.data.formats.cells import brief
+from crosstune.data.images.files import placed_as_json, placed_from_json
 from crosstune.data.samples import IGNORE, Sample, TokenSequence
+from crosstune.data.tokens.encoder import Encoder
 from crosstune.data.tokens.sequences import check_tokens
 from crosstune.errors import UserError
 from crosstune.layout.batch import TEMPERATURE
@@ -23,6 +25,7 @@ class Prompts:
     """What one call of `rollout` is to answer. Each list has an entry for each prompt."""
 
     token_ids: list[list[int]]
+    """An image's tokens have a negative id, by which the learner knows it in prompts and in `Tokens`."""
     contents: list[str | Chat | list[int]]
     """Before they were tokenised."""
     rows: list[Row]
@@ -102,7 +105,10 @@ class Drawn:
         return attrs.evolve(self, samples=self.samples if later else [], steps=later, completions=[])
 
     def to_json(self) -> str:
-        return json.dumps(attrs.asdict(self), default=lambda array: array.tolist())
+        def written(_: object, field: Any, value: Any) -> Any:
+            return list(map(placed_as_json, value)) if field and field.name == "images" else value
+
+        return json.dumps(attrs.asdict(self, value_serializer=written), default=lambda array: array.tolist())
 
     @classmethod
     def from_json(cls, text: bytes) -> "Drawn":
@@ -114,11 +120,11 @@ class Drawn:
         return cls(samples=samples, **fields)
 
 
-def sampled(examples: Sequence[Example], temperature: float, vocab_size: int) -> list[Sample]:
+def sampled(examples: Sequence[Example], temperature: float, encoder: Encoder) -> list[Sample]:
     """The samples of a trainer's examples, whose targets were drawn at this temperature."""
 
     def sequence(tokens: Tokens) -> TokenSequence:
-        checked = check_tokens(tokens, vocab_size, {}).sequence
+        checked = check_tokens(tokens, encoder.vocab_size, {}, encoder.images).sequence
         values = {**checked.token_values, TEMPERATURE: np.full(len(checked), temperature, np.float32)}
         return attrs.evolve(checked, token_values=values)
 
@@ -150,7 +156,8 @@ def stand_in(sample: Sample) -> Sample:
 def _read_sequence(fields: Mapping[str, Any]) -> TokenSequence:
     ids, labels = (np.array(fields[name], np.int32) for name in ("input_ids", "labels"))
     types = None if fields["token_type_ids"] is None else np.array(fields["token_type_ids"], np.int32)
-    return TokenSequence(ids, labels, types, _arrays(fields["token_values"]))
+    images = tuple(map(placed_from_json, fields["images"]))
+    return TokenSequence(ids, labels, types, _arrays(fields["token_values"]), images)
 
 
 def _arrays(values: Mapping[str, Any]) -> dict[str, Any]:

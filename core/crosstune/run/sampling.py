@@ -7,14 +7,17 @@ from functools import partial
 from typing import Any, cast
 
 import attrs
+import numpy as np
 
 from crosstune.backend.engine import Cluster, Engine, SamplingEngine
 from crosstune.backend.features import features, require_features
 from crosstune.config.schema import Options, option, options, own_value
 from crosstune.console import activity
 from crosstune.data.examples import Chat
+from crosstune.data.formats.rows import RowView
+from crosstune.data.images.reader import KeyedIds
 from crosstune.data.tokens.prompts import read_prompt
-from crosstune.data.tokens.tokenizer import decode, end_of_turn_ids, prompt_ids
+from crosstune.data.tokens.tokenizer import decode, end_of_turn_ids
 from crosstune.errors import UserError
 from crosstune.layout.memory import sampling_bytes
 from crosstune.models.configs import position_limit
@@ -90,6 +93,7 @@ class Sampler:
         return [
             Rollout(
                 prompt=ids,
+                images=ids.images if isinstance(ids, KeyedIds) else (),
                 index=index,
                 number=number,
                 seed=seed,
@@ -109,6 +113,8 @@ class Sampler:
         slow = self._one_at_a_time(rollouts)
         responses = Responses(partial(self._response, respond), partial(on_main, cluster))
         with contextlib.closing(responses), _explaining_memory():
+            if plan.vision:
+                plan.vision.expect(image for each in rollouts if each not in slow for image in each.images)
             if fast := [each for each in rollouts if each not in slow]:
                 gigabytes = own_value(plan.config, "sampling_memory_gb")
                 memory = sampling_bytes(gigabytes, self._engine.budget.state_bytes, cluster.device_memory)
@@ -206,14 +212,18 @@ def as_spoken(plan: Plan, text: str) -> Any:
 
 
 def prompt_tokens(plan: Plan, prompt: Any, name: str = "The prompt") -> list[int]:
-    """The ids of a prompt: messages, plain text, token ids, or a row whose last reply is left off."""
+    """The ids of a prompt: messages, plain text, token ids, or a row whose last reply is left off.
+
+    An image's tokens have its key.
+    """
     config = plan.config
     plan.spec.head.require_tokens("generate text", "Use `crosstune predict`.")
     try:
         ids = read_prompt(prompt, config.columns or {})
         if isinstance(ids, str | Chat):
-            kwargs, special = config.chat_template_kwargs, config.add_special_tokens
-            ids = prompt_ids(plan.tokenizer, ids, template_kwargs=kwargs, add_special_tokens=special)
+            row = RowView(prompt, config.columns or {}) if isinstance(prompt, Mapping) else None
+            ids = plan.encoder.read_prompt(ids, row)[1]
+        own_ids, placed = plan.encoder.images.unkeyed(np.array(ids, np.int64))
     except UserError as error:
         raise UserError(f"{name}: {error}") from error
     if not ids:
@@ -225,7 +235,8 @@ def prompt_tokens(plan: Plan, prompt: Any, name: str = "The prompt") -> list[int
             f"{name} has {len(ids)} tokens and the model {limit} positions, so there is no room for a reply. "
             f"Shorten it{'' if hard else ', or raise `max_length` to go past what the model was made for'}."
         )
-    return _known_ids(plan, ids, name)
+    _known_ids(plan, own_ids[own_ids == ids].tolist(), name)
+    return KeyedIds(ids, [image for image, _, _ in placed]) if placed else ids
 
 
 def _known_ids(plan: Plan, ids: list[int], name: str) -> list[int]:

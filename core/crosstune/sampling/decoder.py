@@ -21,7 +21,7 @@ class DecoderSizes:
     replies: int
     """The most that are worth decoding at once on one replica."""
     prefill_tokens: int
-    """The most in one pass."""
+    """The most in one pass, but for the rest of an image."""
 
 
 class Decoder(Protocol):

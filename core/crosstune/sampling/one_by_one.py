@@ -1,6 +1,6 @@
 """The slow way to the same replies, for a model or an engine that has no decoder."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import array_api_compat.numpy as xp
 import numpy as np
@@ -10,8 +10,8 @@ from crosstune.sampling.choice import Chooser
 from crosstune.sampling.responses import Responses
 from crosstune.sampling.rollout import Rollout, next_draws
 
-Generate = Callable[[Sequence[int], int, Callable[[Array], int]], Iterator[int]]
-"""`Engine.generate`"""
+Generate = Callable[..., Iterator[int]]
+"""`Engine.generate`, or `ImageEngine.generate`"""
 
 
 def one_by_one(
@@ -25,11 +25,14 @@ def one_by_one(
         rollout.add(tokens.item(), logprobs.item())
         return rollout.added[-1]
 
+    images = {"images": rollout.images} if rollout.images else {}  # Not every engine has the argument.
     while rollout.status != "done":
         if rollout.status == "waiting":
             yield responses.deliver([rollout], block=True)
             continue
-        for _ in generate(rollout.prompt + rollout.added, rollout.room - len(rollout.added), add):
+        for _ in generate(
+            rollout.model_ids + rollout.added, rollout.room - len(rollout.added), add, **images
+        ):
             yield [rollout]
             if rollout.status != "sampling":
                 break

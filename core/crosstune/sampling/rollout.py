@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from crosstune.data.samples import Image
 from crosstune.sampling.choice import Chooser, Draws, draw_noise
 
 LEAD_TOKENS = 8
@@ -64,6 +65,8 @@ class Rollout:
     """It has one turn, unless `has_turns`: then it waits after each for a response."""
 
     prompt: list[int]
+    """With the key of each of its `images` for that one's tokens."""
+    images: Sequence[Image] = ()
     index: int
     """Of its prompt."""
     number: int
@@ -102,11 +105,16 @@ class Rollout:
         return self.stops.settled(self.stops.text(*self._turn())) if self._logprobs else self.turns[-1].text
 
     @cached_property
+    def model_ids(self) -> list[int]:
+        """The prompt, with the model's own id for the tokens of images."""
+        return [self.images[0].token_id if i < 0 else i for i in self.prompt] if self.images else self.prompt
+
+    @cached_property
     def generator(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.index, self.number])
 
     def _turn(self) -> tuple[list[int], int]:
-        ids = self.prompt + self.added
+        ids = self.model_ids + self.added
         return ids, len(ids) - len(self._logprobs)
 
     def _end_turn(self, reason: Literal["stop", "length"]) -> None:
@@ -131,5 +139,5 @@ def next_draws(rollouts: Sequence[Rollout], choose: Chooser, vocabulary: int) ->
     if choose.repetition_penalty != 1:
         seen = np.zeros((len(rollouts), vocabulary), bool)
         for row, each in zip(seen, rollouts, strict=True):
-            row[each.prompt + each.added] = True
+            row[each.model_ids + each.added] = True
     return Draws(noise, seen)

@@ -10,7 +10,7 @@ from crosstune.sampling.decoder import Decoder, DecoderSizes
 from crosstune.sampling.passes import Pass, take_pass
 from crosstune.sampling.responses import Responses
 from crosstune.sampling.rollout import Rollout, next_draws
-from crosstune.sampling.spans import EMPTY, PAGE, SPARE, Pool, Span, page_count, prefix_tree
+from crosstune.sampling.spans import EMPTY, PAGE, SPARE, Pool, PromptImages, Span, page_count, prefix_tree
 
 AHEAD = 512
 """A reply joins with room for this many more tokens. If it later finds no more, it waits and is rerun."""
@@ -79,9 +79,11 @@ class Queue:
             for index, parent in prefix_tree([group[0].prompt[:-1] for group in members])
             for rollout in members[index]
         }
-        for own in self._spans.values():
+        images = {index: PromptImages.of(one.prompt, one.images) for index, (one, *_) in groups.items()}
+        for rollout, own in self._spans.items():
             for span in own.lineage():
                 span.readers += 1
+                span.images = images[rollout.index]
         self.pending, self.running = deque(self._spans), list[Rollout]()
 
     def cache_size(self, memory: int) -> tuple[int, int]:
@@ -141,8 +143,8 @@ class Queue:
     def prefill(self) -> Pass:
         counts, room = {}, self._sizes.prefill_tokens
         for span, count in self.unstored().items():
-            if room:
-                counts[span] = min(count, room)
+            if room > 0:
+                counts[span] = span.to_end_of_image(min(count, room))
                 room -= counts[span]
         return take_pass(counts, decoding=False)
 

@@ -3,6 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import attrs
+import numpy as np
+
+from crosstune.data.samples import Image
+from crosstune.layout.images import Array, ImageTokens
 
 PAGE = 32
 """The cache holds keys and values in pages of this many tokens."""
@@ -13,6 +17,26 @@ SPARE = 0
 """The page, and the recurrent state, to which padding is written."""
 EMPTY = 1
 """The recurrent state before any token. It is never written."""
+
+
+@attrs.frozen(eq=False)
+class PromptImages:
+    """The images of a prompt, whose ids have their keys."""
+
+    by_key: dict[int, Image]
+    tokens: ImageTokens
+    """Of the prompt, and of one token of text after it."""
+
+    @classmethod
+    def of(cls, ids: Sequence[int], images: Sequence[Image]) -> "PromptImages | None":
+        by_key = {image.key: image for image in images}
+        return cls(by_key, ImageTokens.of_sequence(np.array([*ids, 0], np.int64), by_key)) if images else None
+
+    def at(self, positions: Array) -> ImageTokens:
+        """They may be past the prompt's end."""
+        inside = np.minimum(positions, len(self.tokens.rows) - 1)
+        rows, ahead, rope = (each[inside] for each in self.tokens)
+        return ImageTokens(rows, ahead, rope + (positions - inside)[:, None])
 
 
 @attrs.define(eq=False)
@@ -31,9 +55,16 @@ class Span:
     """Which recurrent state is that after its stored tokens."""
     stored: int = 0
     """How many of its tokens have been through the model."""
+    images: PromptImages | None = None
+    """Those of any prompt that reads it."""
 
     def __attrs_post_init__(self) -> None:
         self.start = self.parent.start + len(self.parent.ids) if self.parent else 0
+
+    def to_end_of_image(self, count: int) -> int:
+        """`count` of its next tokens, and any more that are of the last one's image: those may see ahead."""
+        last = np.array([self.start + self.stored + count - 1])
+        return count + (int(self.images.at(last).ahead[0]) if self.images else 0)
 
     def lineage(self) -> list["Span"]:
         """From the root down to this one."""

@@ -59,10 +59,15 @@ class PagedAttention:
     """Called as a `Kernel` is, by the layers of one pass that have this window."""
 
     def __init__(
-        self, pages: Pages, visits: Sequence[Visits], device: torch.device, window: int | None
+        self,
+        pages: Pages,
+        visits: Sequence[Visits],
+        device: torch.device,
+        window: int | None,
+        whole_images: bool = False,
     ) -> None:
         self._pages, most = pages, SCORES_AT_ONCE.get(device.type, DEFAULT_SCORES_AT_ONCE)
-        chunks = [chunk for each in visits for chunk in _chunks(each, most, window, device)]
+        chunks = [chunk for each in visits for chunk in _chunks(each, most, window, whole_images, device)]
         # A decode has one chunk of each shape, and those are merged in one go.
         self._groups = [
             (torch.cat([chunk.queries for chunk in group]), group)
@@ -113,9 +118,11 @@ def _attend(
     return tuple(x.unflatten(2, (width, -1)).transpose(1, 2).flatten(0, 1) for x in (mixed, normalisers))
 
 
-def _chunks(visits: Visits, scores: int, window: int | None, device: torch.device) -> Iterator[_Chunk]:
+def _chunks(
+    visits: Visits, scores: int, window: int | None, whole_images: bool, device: torch.device
+) -> Iterator[_Chunk]:
     size = max(1, scores // (visits.queries.shape[1] * visits.key_positions.shape[1]))
     for start in range(0, len(visits.queries), size):
         part = Visits._make(each[start : start + size] for each in visits)
-        mask = np.where(part.sees(window), np.float32(0), np.float32(MASKED))[:, None, :, None]
+        mask = np.where(part.sees(window, whole_images), np.float32(0), np.float32(MASKED))[:, None, :, None]
         yield _Chunk._make(to_device(x, device) for x in (part.queries.flatten(), part.pages.flatten(), mask))

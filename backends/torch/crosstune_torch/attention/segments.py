@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,20 +22,33 @@ MASKED_QUERIES = 512
 class SegmentAttention:
     """Works on every device. A whole sequence needs no mask; a branch of a tree gathers its ancestors."""
 
-    def __init__(self, batch: Batch, device: torch.device, *, causal: bool, window: int | None) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        device: torch.device,
+        *,
+        causal: bool,
+        window: int | None,
+        whole_images: bool = False,
+    ) -> None:
+        """With `whole_images`, a token of an image also sees the rest of it."""
         ends, positions = batch.ends, batch.position_ids
+        last_seen = np.arange(len(ends)) + (
+            batch.image_tokens.ahead if whole_images and batch.image_tokens else 0
+        )
         self._causal = causal
         self._masks: list[Tensor | None] = []
         self._query_counts: list[int] = []
         key_lists = []
-        for start, stop, whole in _blocks(batch, window):
+        for start, stop, whole in _blocks(batch, window, last_seen):
             queries = keys = np.arange(start, stop)
             mask = None
             if not whole:
                 if causal:
                     near = positions[:start] > positions[start:stop].min() - (window or len(ends))
-                    keys = np.concatenate([np.flatnonzero((ends[:start] > start) & near), queries])
-                    seen = (keys <= queries[:, None]) & (queries[:, None] < ends[keys])
+                    own = np.arange(start, last_seen[start:stop].max() + 1)
+                    keys = np.concatenate([np.flatnonzero((ends[:start] > start) & near), own])
+                    seen = (keys <= last_seen[queries, None]) & (queries[:, None] < ends[keys])
                 else:
                     seen = ends[queries, None] == ends[keys]
                 if window:
@@ -106,7 +120,7 @@ def _spelled_out(
     return functional.dropout(weights, scores.dropout) @ value
 
 
-def _blocks(batch: Batch, window: int | None) -> Iterator[tuple[int, int, bool]]:
+def _blocks(batch: Batch, window: int | None, last_seen: Any) -> Iterator[tuple[int, int, bool]]:
     """(start, stop, whole) for each call. A whole block is one sequence from its start, within the window."""
     positions = batch.position_ids
     # Depth first, a token follows its parent unless it starts a new sequence or a new branch.
@@ -117,7 +131,9 @@ def _blocks(batch: Batch, window: int | None) -> Iterator[tuple[int, int, bool]]
             cuts.append(boundary)
     for start, stop in pairwise([*cuts, len(positions)]):
         length = stop - start
-        if positions[start] == 0 and positions[stop - 1] == length - 1 and length <= (window or length):
+        is_sequence = positions[start] == 0 and positions[stop - 1] == length - 1
+        is_causal = (last_seen[start:stop] == np.arange(start, stop)).all()
+        if is_sequence and is_causal and length <= (window or length):
             yield start, stop, True
         else:
             yield from (

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import attrs
 from filelock import FileLock
@@ -19,6 +19,7 @@ from crosstune.data.cache.eviction import evict, mark_in_use, size_limit
 from crosstune.data.cache.fingerprint import Opaque, fingerprint
 from crosstune.data.cache.home import cache_home
 from crosstune.data.cache.store import TokenStore, TokenStoreWriter, is_whole
+from crosstune.data.images import files
 from crosstune.data.sources.origins import Files
 from crosstune.data.sources.source import Source
 from crosstune.data.stats.counts import SourceStats
@@ -36,16 +37,26 @@ def cached_samples(source: Source, encoder: Encoder) -> tuple[TokenStore, Source
 
     def write(file: IO[bytes]) -> None:
         report, writer = SourceStats(source.name), TokenStoreWriter(file)
-        rows = source.rows(report)
+        rows, stamps = source.rows(report), dict[str, Any]()
+        encoder.images.stamps = stamps
         with activity(f"Tokenising {source.name}", "rows") as shown:
             for samples in encode_batches(rows, encoder, report, skip_bad_rows=source.skip_bad_rows):
                 writer.add(samples)
                 shown.done = report.rows
-        writer.finish({"report": attrs.asdict(report), "names": _names(source)})
+        encoder.images.stamps = None
+        images = {"folders": folders, "stamps": stamps}
+        is_passing = writer.holds_files or any(map(files.is_on_web, stamps))
+        notes = {"report": attrs.asdict(report), "names": _names(source)}
+        writer.finish(notes | {"images": images, "is_passing": is_passing})
 
-    stamp = source.origin.stamp()
+    def is_current(store: TokenStore) -> bool:
+        images = store.notes.pop("images")
+        unchanged = (files.stamp(path) == stamp for path, stamp in images["stamps"].items())
+        return not images["stamps"] or (images["folders"] == folders and all(unchanged))
+
+    stamp, folders = source.origin.stamp(), _image_folders(source, encoder)
     key = _key(source, encoder)
-    store = _cached(key, write, lambda: source.origin.stamp() == stamp) if key else None
+    store = _cached(key, write, is_current, lambda: source.origin.stamp() == stamp) if key else None
     if store is None:
         with _needing_room("the temporary folder", "TMPDIR"), _temporary_file() as file:
             write(file)
@@ -64,10 +75,12 @@ def _key(source: Source, encoder: Encoder) -> str | None:
         return None
 
 
-def _cached(key: str, write: Write, unchanged: Callable[[], bool]) -> TokenStore | None:
+def _cached(
+    key: str, write: Write, is_current: Callable[[TokenStore], bool], unchanged: Callable[[], bool]
+) -> TokenStore | None:
     """The store under `key`, written first if need be. None if the cache can't hold it."""
     path, limit = cache_home("tokens", f"{key}.tokens"), size_limit()
-    if (store := _load(path)) is not None:
+    if (store := _load(path)) is not None and is_current(store):
         return store
     unfinished = path.with_suffix(f".{uuid.uuid4().hex}.draft")
     with ExitStack() as stack:
@@ -75,7 +88,7 @@ def _cached(key: str, write: Write, unchanged: Callable[[], bool]) -> TokenStore
             path.parent.mkdir(parents=True, exist_ok=True)
             # The ranks of one run all arrive here together. One does the work, and the others wait for it.
             stack.enter_context(FileLock(path.with_suffix(".lock")))
-            if (store := _load(path)) is not None:
+            if (store := _load(path)) is not None and is_current(store):
                 return store
             for abandoned in path.parent.glob(f"{key}.*.draft"):
                 abandoned.unlink(missing_ok=True)
@@ -95,6 +108,9 @@ def _cached(key: str, write: Write, unchanged: Callable[[], bool]) -> TokenStore
                 write(file)
             if not unchanged():
                 raise UserError("The dataset changed while it was being read. Run again when it is finished.")
+            with unfinished.open("rb") as written:
+                if (store := TokenStore(written)).notes["is_passing"]:  # The cache never holds an image.
+                    return store
             unfinished.replace(path)
         store = _load(path)
         evict(path.parent, limit)
@@ -130,9 +146,15 @@ def _needing_room(folder: str | Path, variable: str) -> Iterator[None]:
         ) from error
 
 
+def _image_folders(source: Source, encoder: Encoder) -> list[str]:
+    """Where relative paths lead. The same rows in another folder name other images."""
+    own = [file.folder for file in source.origin.files] if isinstance(source.origin, Files) else [""]
+    return [files.as_text(files.source_of(".", encoder.images.folder or folder)) for folder in own]
+
+
 def _names(source: Source) -> list[str]:
-    files = source.origin.files if isinstance(source.origin, Files) else []
-    return [source.name, *(file.name for file in files)]
+    own = source.origin.files if isinstance(source.origin, Files) else []
+    return [source.name, *(file.name for file in own)]
 
 
 def _renamed(renames: dict[str, str], text: str) -> str:

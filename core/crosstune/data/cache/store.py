@@ -1,6 +1,6 @@
 """Prepared samples in one memory-mapped file.
 
-    records   each sample's sequence lengths, then its arrays, end to end
+    records   each sample's sequence lengths, then its arrays, end to end, then its images if it has any
     index     an `INDEX` entry for each sample
     notes     JSON: the forms of the records, and whatever the writer adds
     footer    where the index and the notes start, and a checksum of all that is before it
@@ -17,10 +17,12 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
+import attrs
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from crosstune.data.images.files import placed_as_json, placed_from_json
 from crosstune.data.samples import Sample, TokenSequence
 from crosstune.errors import UserError
 
@@ -47,6 +49,8 @@ class TokenStoreWriter:
         self._size = 0
         self._index: list[NDArray[Any]] = []
         self._forms: dict[Any, tuple[int, int]] = {}
+        self.holds_files = False
+        """Some image came inside its row, so there is no file to refer to, and it is stored here."""
 
     def add(self, samples: Iterable[Sample]) -> None:
         entries, records, offset = [], [], self._size
@@ -56,7 +60,14 @@ class TokenStoreWriter:
                 self._forms[form] = len(self._forms), xxhash.xxh3_64_intdigest(_json(form))
             number, form_digest = self._forms[form]
             ids = b"|".join([s.input_ids.astype("<i4", copy=False).tobytes() for s in sample.sequences])
-            digests = xxhash.xxh3_64_intdigest(ids), xxhash.xxh3_64_intdigest(record, form_digest)
+            keys = np.array([image.key for image in sample.images], "<i8").tobytes()
+            digests = (
+                xxhash.xxh3_64_intdigest(ids + keys),
+                xxhash.xxh3_64_intdigest(record + keys, form_digest),
+            )
+            if keys:
+                record += _encode_images(sample)
+                self.holds_files |= any(isinstance(image.source, bytes) for image in sample.images)
             splittable = sample.splittable and len(sample.sequences) == 1
             entries.append((offset, sample.row, sample.token_count, number, splittable, *digests))
             records.append(record)
@@ -103,7 +114,7 @@ class TokenStore:
             at += array.nbytes
             return array.reshape(shape).copy()
 
-        sequence_forms, value_forms = self.notes["forms"][form]
+        sequence_forms, value_forms, *has_images = self.notes["forms"][form]
         lengths = take("<i4", [len(sequence_forms)]).tolist()
         sequences = tuple(
             TokenSequence(
@@ -115,13 +126,19 @@ class TokenStore:
             for length, (has_types, token_forms) in zip(lengths, sequence_forms, strict=True)
         )
         values = {name: take(dtype, shape) for name, dtype, shape in value_forms}
-        self._release_now_and_then()
+        if has_images:
+            described = json.loads(take("u1", take("<i8", [1]).tolist()).tobytes())
+            sequences = tuple(
+                attrs.evolve(sequence, images=tuple(map(placed_from_json, own)))
+                for sequence, own in zip(sequences, described, strict=True)
+            )
+        self._release_now_and_then(at_once=bool(has_images))
         return Sample(sequences, values, row, source, splittable, index)
 
-    def _release_now_and_then(self) -> None:
+    def _release_now_and_then(self, *, at_once: bool) -> None:
         # Pages that were read count as this process's memory until it lets go of them.
         self._reads += 1
-        if self._reads % _READS_BETWEEN_RELEASES == 0 and hasattr(mmap, "MADV_DONTNEED"):
+        if (at_once or self._reads % _READS_BETWEEN_RELEASES == 0) and hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
@@ -158,7 +175,13 @@ def _encode(sample: Sample) -> tuple[Any, bytes]:
             if ids is not None:
                 parts.append(ids.astype("<i4", copy=False).tobytes())
         sequence_forms.append((sequence.token_type_ids is not None, named(sequence.token_values, 1)))
-    return (tuple(sequence_forms), named(sample.values, 0)), b"".join(parts)
+    form = (tuple(sequence_forms), named(sample.values, 0), *(["images"] if sample.images else []))
+    return form, b"".join(parts)
+
+
+def _encode_images(sample: Sample) -> bytes:
+    described = _json([list(map(placed_as_json, sequence.images)) for sequence in sample.sequences])
+    return struct.pack("<q", len(described)) + described
 
 
 def _json(value: Any) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any
 import attrs
 
 from crosstune.data.examples import Chat, Message
+from crosstune.data.formats.markers import MARKER
 from crosstune.errors import RowError, UserError
 
 DEFAULT_DATE = "2025-01-01"
@@ -156,8 +157,7 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, prompt: bool, dialect: Dialect) -> str:
         messages, tools = chat.messages, chat.tools
-        if dialect.content_parts:
-            messages = [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        messages = [_in_parts(m) if dialect.content_parts or "images" in m else m for m in messages]
         if dialect.text_arguments:
             messages = [_with_text_arguments(message) for message in messages]
         if dialect.wrapped_tools and tools:
@@ -203,6 +203,14 @@ def _format_date(date: Any, pattern: str) -> str:
         raise UserError(
             f"`date` in `chat_template_kwargs` must look like {DEFAULT_DATE}, not {date!r}."
         ) from None
+
+
+def _in_parts(message: Message) -> Message:
+    if "images" not in message:
+        return {**message, "content": [{"type": "text", "text": message["content"]}]}
+    pieces = filter(None, re.split(f"({MARKER})", message["content"]))
+    parts = [{"type": "image"} if each == MARKER else {"type": "text", "text": each} for each in pieces]
+    return {**{key: value for key, value in message.items() if key != "images"}, "content": parts}
 
 
 def _with_text_arguments(message: Message) -> Message:

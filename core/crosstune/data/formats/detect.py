@@ -157,7 +157,9 @@ def _system_prompt(row: Row) -> str:
     system = _optional(row, *SYSTEM_COLUMNS)
     if isinstance(system, Mapping):
         system = folded(system).get("parts", system)
-    return "" if system is None else read_parts(system, "`system`").text
+    if (parts := read_parts("" if system is None else system, "`system`")).images:
+        raise RowError("`system` holds an image. Move it to a message.")
+    return parts.text
 
 
 FORMATS = (

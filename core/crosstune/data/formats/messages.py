@@ -5,6 +5,7 @@ from typing import Any
 
 from crosstune.data.examples import Message
 from crosstune.data.formats.cells import brief, read_nested, read_text, read_truth
+from crosstune.data.formats.markers import listed, marked
 from crosstune.data.formats.parts import read_parts
 from crosstune.data.formats.rows import fold
 from crosstune.data.formats.tools import read_call
@@ -40,7 +41,8 @@ def read_messages(value: Any) -> list[Message]:
 
     Every message gets a standard `role` and a string `content`. Tool calls take OpenAI's form, with parsed
     `arguments`: calls that are messages of their own join the assistant's turn before them, and results
-    that are parts become messages. Keys whose value is None are dropped, and other keys are kept.
+    that are parts become messages. Each image becomes `<image>` in the content, and an entry of `images`.
+    Keys whose value is None are dropped, and other keys are kept.
     """
     turns = read_nested(value, "The conversation")
     if isinstance(turns, Mapping):
@@ -96,10 +98,15 @@ def _add(messages: list[Message], turn: Any, what: str) -> None:
 
     parts = read_parts(message.get("content", ""), what, from_tool=message["role"] == "tool")
     message["content"] = parts.text
+    beside = [each for key in ("images", "image") for each in listed(message.pop(key, None))]
+    if parts.images and beside:
+        raise RowError(f"{what} has images both in its parts and under a key of their own. Keep one.")
+    if images := parts.images or beside:
+        message["content"], message["images"] = marked(parts.text, len(images)), images
     given = read_nested(message.pop("tool_calls", None) or message.pop("function_call", None), what) or []
     calls = [read_call(call, what) for call in (given if isinstance(given, list | tuple) else [given])]
-    listed = [call["function"] for call in calls]  # A log may hold each call as a part too.
-    if calls := calls + [call for call in parts.calls if call["function"] not in listed]:
+    functions = [call["function"] for call in calls]  # A log may hold each call as a part too.
+    if calls := calls + [call for call in parts.calls if call["function"] not in functions]:
         message["tool_calls"] = calls
     thoughts = [read_text(message[key], f"{what}'s reasoning") for key in REASONING_KEYS if key in message]
     if thoughts or parts.reasoning:

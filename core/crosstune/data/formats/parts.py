@@ -9,7 +9,8 @@ from typing import Any
 
 import attrs
 
-from crosstune.data.formats.cells import brief, read_nested, read_text
+from crosstune.data.formats.cells import brief, is_blank, read_nested, read_text
+from crosstune.data.formats.markers import MARKER
 from crosstune.data.formats.rows import folded
 from crosstune.data.formats.tools import read_call
 from crosstune.errors import RowError
@@ -17,6 +18,8 @@ from crosstune.errors import RowError
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning_text")
 _MEDIA_TYPES = ("image", "image_url", "input_image", "audio", "input_audio", "video", "document")
+_IMAGE_TYPES = _MEDIA_TYPES[:3]
+_FILE_KEYS = ("inline_data", "inlinedata", "file_data", "filedata")
 _CALL_KEYS = ("tooluse", "functioncall", "function_call")
 _RESULT_KEYS = ("toolresult", "functionresponse", "function_response")
 _BOOKKEEPING = frozenset(
@@ -29,6 +32,8 @@ _BOOKKEEPING = frozenset(
 class Parts:
     text: str = ""
     reasoning: str = ""
+    images: list[Any] = attrs.field(factory=list)
+    """One for each marker in `text`, if any part is an image. None where the part holds no file."""
     calls: list[dict[str, Any]] = attrs.field(factory=list)
     results: list[dict[str, Any]] = attrs.field(factory=list)
     """The tools' replies, each as a message of its own."""
@@ -48,9 +53,29 @@ def read_parts(content: Any, what: str, *, from_tool: bool = False) -> Parts:
     if not all(given) or not (listed or from_tool or "type" in given[0]):
         return Parts(read_text(content, f"{what}'s content"))
     parts = Parts()
+    has_images = any(map(_is_image, given))
     for part in given:
-        _add(parts, part, what)
+        if _is_image(part):
+            parts.text += MARKER
+            parts.images.append(_file_of(part))
+        else:
+            _add(parts, part, what)
+        parts.images += [None] * (parts.text.count(MARKER) - len(parts.images) if has_images else 0)
     return parts
+
+
+def _is_image(part: Mapping[str, Any]) -> bool:
+    if "type" in part:
+        return part["type"] in _IMAGE_TYPES
+    file = folded(_file_of(part))
+    return "image" in part or str(file.get("mime_type") or file.get("mimetype")).startswith("image/")
+
+
+def _file_of(part: Mapping[str, Any]) -> Any:
+    if key := next((key for key in _FILE_KEYS if key in part), None):
+        return part[key]
+    held = {k: v for k, v in part.items() if k not in _BOOKKEEPING and k != "detail" and not is_blank(v)}
+    return held or None
 
 
 def _is_plainly_a_part(part: Mapping[str, Any]) -> bool:
@@ -92,7 +117,9 @@ def _add(parts: Parts, part: dict[str, Any], what: str) -> None:
             parts.text += text
     else:
         found = f"a part of type {kind!r}" if kind else f"the part {brief(part)}"
-        raise RowError(f"{what} has {found}, and only text, reasoning and tool use can be trained on.")
+        raise RowError(
+            f"{what} has {found}, and only text, images, reasoning and tool use can be trained on."
+        )
     parts.unread.append({key: value for key, value in part.items() if key not in _BOOKKEEPING})
 
 
@@ -108,8 +135,9 @@ def _result(result: Mapping[str, Any], what: str) -> dict[str, Any]:
             {"text": json.dumps(block["json"], ensure_ascii=False)} if "json" in block else block
             for block in map(folded, content)
         ]
-        text = read_parts(blocks, what).text
+        parts = read_parts(blocks, what)
     else:
-        text = read_parts(content, what, from_tool=True).text
+        parts = read_parts(content, what, from_tool=True)
     call_id = next((result[key] for key in ("tool_use_id", "tooluseid", "id") if key in result), None)
-    return folded({"role": "tool", "name": result.get("name"), "tool_call_id": call_id, "content": text})
+    message = {"role": "tool", "name": result.get("name"), "tool_call_id": call_id, "content": parts.text}
+    return folded(message | {"images": parts.images or None})

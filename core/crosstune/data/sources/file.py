@@ -35,6 +35,16 @@ class SourceFile:
     def compression(self) -> str | None:
         return COMPRESSIONS.get(self.path.partition("?")[0].rpartition(".")[2].lower())
 
+    @property
+    def folder(self) -> str:
+        """A path on this machine, or else a URL."""
+        parent = self.path.partition("?")[0].rpartition("/")[0]
+        return (
+            (parent or "/")
+            if "file" in self.filesystem.protocol
+            else self.filesystem.unstrip_protocol(parent)
+        )
+
     @contextmanager
     def open_stored(self) -> Iterator[Any]:
         """The file's bytes as they are stored."""

@@ -54,14 +54,20 @@ class Source:
         self, count: Callable[..., None], reject: Callable[[str, RowError], None]
     ) -> Iterator[SourceRow]:
         index, columns = -1, self.entry.columns or {}
-        for index, (place, item) in enumerate(islice(self.origin.items(count), self.entry.max_rows)):
+        for index, (folder, place, item) in enumerate(islice(self._items(count), self.entry.max_rows)):
             data = _as_row(item)
             if isinstance(data, RowError):
                 reject(place, data)
             else:
-                yield SourceRow(data, index, place, columns)
+                yield SourceRow(data, index, place, columns, folder)
         if index < 0:
             raise UserError(f"{self.name} is empty: it has no rows.")
+
+    def _items(self, count: Callable[..., None]) -> Iterator[tuple[str, str, Any]]:
+        parts: list[tuple[str, Origin]] = [("", self.origin)]
+        if isinstance(self.origin, Files):
+            parts = [(file.folder, Files(self.name, [file])) for file in self.origin.files]
+        return ((folder, *item) for folder, part in parts for item in part.items(count))
 
     def content(self) -> list[Any] | None:
         """All that decides the rows, as values and callables to fingerprint; None if it is not known."""

@@ -22,6 +22,8 @@ TOKENS_CUT = "tokens cut off"
 SPLIT = "long texts split"
 DROPPED_LONG = "rows dropped for being over max_length"
 DROPPED_PROMPT = "rows dropped because no target fits in max_length"
+DROPPED_IMAGE = "rows dropped because max_length would cut off an image or every target"
+IMAGES = "images"
 NO_TARGET = "rows dropped for having no target"
 EMPTY = "rows dropped for being empty"
 EMPTY_REQUEST = "rows with an empty user message"
@@ -52,6 +54,7 @@ _ADVICE = {
     TRUNCATED: "",
     DROPPED_LONG: "",
     DROPPED_PROMPT: "Their prompts alone fill it.",
+    DROPPED_IMAGE: "`max_image_pixels` gives an image fewer tokens.",
     NO_TARGET: "A chat needs an assistant turn to learn, and a text two tokens.",
     EMPTY: "",
     EMPTY_REQUEST: "They teach the model to answer a question that was never asked.",
@@ -138,7 +141,7 @@ class SourceStats:
                 continue
             examples = ", ".join(map(repr, self.examples.get(what, [])))
             places = "; ".join(self.places[what]) + ("; ..." if amount > len(self.places[what]) else "")
-            advice = self._fit() if what in (TRUNCATED, DROPPED_LONG, DROPPED_PROMPT) else ""
+            advice = self._fit() if what in (TRUNCATED, DROPPED_LONG, DROPPED_PROMPT, DROPPED_IMAGE) else ""
             if self.cured_by_splitting.get(what):
                 advice = "So does `split_turns: true`, which learns each turn as this template serves it."
             such_as = f", such as {examples}" if examples else ""

@@ -41,7 +41,9 @@ _TEXTUAL = _SYSTEM_PROMPTS | _CHAT_SETTINGS | _CONTEXTS | _DOUBTFUL
 _CONVERSATIONS = frozenset({"messages", "conversations", "conversation", "contents"})
 _PACKING = frozenset({"position_ids", "seq_lengths"})
 
-_MESSAGE_KEYS = frozenset({"role", "content", "tool_calls", "tool_call_id", "name", *REASONING_KEYS})
+_MESSAGE_KEYS = frozenset(
+    {"role", "content", "tool_calls", "tool_call_id", "name", "images", *REASONING_KEYS}
+)
 _HARMLESS_MESSAGE_KEYS = frozenset({"id", "timestamp", "created_at", "annotations", "cache_control"})
 
 
@@ -98,7 +100,9 @@ def check_message(
         elif key in SWITCHES and key != "weight":  # Some files give every message a weight.
             fault = "Only an assistant's turn can choose: `assistant_only_loss` decides for all the others."
         elif key in MEDIA:
-            fault = "Only text can be trained on."
+            fault = (
+                "Only text and images can be trained on, and a message has those in `content` or `images`."
+            )
         elif key not in SWITCHES and in_template(key):
             continue
         elif is_reply and (isinstance(value, Number | np.bool_) or key in _WEIGHTS or key in _MASKS):
@@ -121,7 +125,9 @@ def _fault(name: str, column: str, value: Any, content: Content) -> str:
     if name in MEDIA:
         # A caption or an article is worth learning by itself, unless it marks a place for its picture.
         alone = isinstance(content, Text | Document) and not _MEDIA_MARKER.search(content.text)
-        return "" if alone else "holds images, sound or video, and only text can be trained on."
+        if name.startswith(("video", "audio", "input_features")):
+            return "" if alone else "holds sound or video, and only text and images can be trained on."
+        return "" if alone else "holds images, which are read only from `images`, beside a chat or a prompt."
     if name in _WEIGHTS and not read_truth(value):
         return (
             f"is {brief(value)}, but all rows of a source count alike. The `filter` transform chooses rows,"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import numpy as np
@@ -13,8 +13,11 @@ from crosstune.config.schema import key_types
 from crosstune.data.examples import Chat, Completion, Content, Document, Example, Row, Text, Tokens
 from crosstune.data.formats.cells import brief, read_text
 from crosstune.data.formats.formatting import FormattingFunc, formatted
-from crosstune.data.formats.rows import without
-from crosstune.data.samples import Sample, SourceRow, TokenSequence
+from crosstune.data.formats.rows import RowView, without
+from crosstune.data.images.options import ImageOptions
+from crosstune.data.images.processor import ImageProcessor
+from crosstune.data.images.reader import ImageReader
+from crosstune.data.samples import IGNORE, Image, Sample, SourceRow, TokenSequence
 from crosstune.data.stats import counts as counted
 from crosstune.data.stats.counts import Notes, SourceStats, remember
 from crosstune.data.stats.keys import boolean_labels, check_columns
@@ -33,6 +36,7 @@ from crosstune.data.tokens.sequences import (
     with_one_start,
 )
 from crosstune.data.tokens.tokenised import Tokenised, reset_backend
+from crosstune.data.tokens.tokenizer import prompt_ids
 from crosstune.errors import RowError, UserError
 
 _Input = Rendered | Document | FullSequence
@@ -77,6 +81,7 @@ class Encoder:
         formatting_func: FormattingFunc | None = None,
         data_collator: DataCollator | None = None,
         vocab_size: int | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         if data_collator is not None:
             refuse_masked_lm(data_collator)
@@ -88,6 +93,7 @@ class Encoder:
         self.formatting_func = formatting_func
         self.data_collator = data_collator
         self.vocab_size = vocab_size or len(tokenizer)
+        self.images = images or ImageReader(ImageProcessor({}, None, tokenizer, None), ImageOptions())
         self._renderer = Renderer(tokenizer, options)
         self._tokeniser = QuickTokeniser(tokenizer)
         self._labeller = Labeller(tokenizer, options)
@@ -124,8 +130,27 @@ class Encoder:
                 report.samples += 1
                 report.tokens += sample.token_count
                 report.targets += sample.target_count
+                if images := len(sample.images):
+                    report.count(counted.IMAGES, each.row.place, images)
                 samples.append(sample)
         return samples
+
+    def read_prompt(
+        self, prompt: str | Chat, row: RowView | None = None, folder: str = ""
+    ) -> tuple[str | Chat, list[int]]:
+        """The prompt with its row's images in place, and the ids to generate from, which have their keys."""
+        row = RowView(without(row.data, self._renderer.ignored), row.columns) if row else RowView({}, {})
+        content = Completion(prompt, "") if isinstance(prompt, str) else prompt
+        attached, images = self.images.attach(content, row, folder)
+        prompt = attached if isinstance(attached, Chat) else cast(Completion, attached).prompt
+        ids = prompt_ids(
+            self.tokenizer,
+            prompt,
+            template_kwargs=self.options.chat_template_kwargs,
+            add_special_tokens=self.options.add_special_tokens,
+            expand=lambda text: self.images.expand(text, images)[0] if images else text,
+        )
+        return prompt, self.images.keyed(ids, images) if images else ids
 
     def fingerprint_parts(self) -> list[Any]:
         """All that decides the output: JSON values, and callables for the cache to fingerprint."""
@@ -137,12 +162,17 @@ class Encoder:
             self.transform,
             self.formatting_func,
             self.data_collator,
+            self.images,
         ]
 
     def _describe(self, row: SourceRow, report: SourceStats) -> _PendingRow | None:
         ignored, custom = self._renderer.ignored, self.formatting_func is not None
         viewed, taken = formatted(row, self.formatting_func, self.options.dataset_text_field, ignored)
-        example = self.transform(viewed)
+        example, images = self.transform(viewed), list[list[Image]]()
+        if isinstance(example, Example):
+            attached = [self.images.attach(content, viewed, row.folder) for content in example.contents]
+            example = Example(*(content for content, _ in attached), **example.values)
+            images = [own for _, own in attached]
         if not custom:  # A user's function can reach a column in ways that go unseen.
             remember(report.columns, map(str, row.data))
             remember(report.columns_read, [str(key) for key in row.data if key in viewed.read])
@@ -170,12 +200,15 @@ class Encoder:
             raise UserError("`split_turns` is for one chat a row, and this trainer has several. Remove it.")
         parts: list[_Input]
         if chats:
-            parts = [*self._renderer.turns(chats[0], notes)]
+            parts = [
+                self._with_images(turn, images[0], some=True)
+                for turn in self._renderer.turns(chats[0], notes)
+            ]
         else:
-            parts = [self._part(content, notes) for content in example.contents]
+            parts = [self._part(*each, notes) for each in zip(example.contents, images, strict=True)]
         if notes and len(example.contents) == 1 and isinstance(chat := example.contents[0], Chat):
             self._try_splitting(chat, notes, report)
-        plain_text = len(parts) == 1 and isinstance(example.contents[0], Text)
+        plain_text = len(parts) == 1 and isinstance(example.contents[0], Text) and not images[0]
         if plain_text and isinstance(parts[0], Rendered) and not parts[0].text.strip():
             report.count(counted.EMPTY, row.place)
             return None
@@ -192,7 +225,9 @@ class Encoder:
     def _excerpt(self, part: _Input, *, in_group: bool) -> tuple[_Input, Omitted]:
         if isinstance(part, Document):
             return self._excerpter.of_document(part)
-        if isinstance(part, Rendered) and self.data_collator is not None:
+        if isinstance(part, Rendered) and part.images:
+            self._excerpter.check_size(part.text, "an image may be anywhere in it")
+        elif isinstance(part, Rendered) and self.data_collator is not None:
             self._excerpter.check_size(part.text, "the `data_collator` must see all of it")
         elif isinstance(part, Rendered) and in_group and self.options.truncation_side == "left":
             self._excerpter.check_size(part.text, "both sides of a pair must lose the same start")
@@ -214,9 +249,18 @@ class Encoder:
             cured = self._renderer.cured_by_splitting(chat, new)
             report.cured_by_splitting |= {phrase: phrase in cured for phrase in sorted(new)}
 
-    def _part(self, content: Content, notes: Notes) -> _Input:
+    def _with_images(self, rendered: Rendered, images: list[Image], *, some: bool = False) -> Rendered:
+        """One turn of a chat may have only `some` of its images."""
+        if images and some:
+            images = images[: rendered.text.count(self.images.processor.placeholder)]
+        rendered = rendered.with_images(images, self.images) if images else rendered
+        self.images.check_spelled(rendered.text, images)
+        return rendered
+
+    def _part(self, content: Content, images: list[Image], notes: Notes) -> _Input:
         if isinstance(content, Chat | Completion | Text):
-            return self._renderer.render(content, notes)
+            placeholder = self.images.processor.placeholder if images else ""
+            return self._with_images(self._renderer.render(content, notes, placeholder), images)
         if isinstance(content, Tokens):
             return check_tokens(content, self.vocab_size, notes)
         if not isinstance(content, Document):
@@ -253,6 +297,8 @@ class Encoder:
                     full = part
                 if self.data_collator is not None and full.document is None and len(full.sequence):
                     full = attrs.evolve(full, sequence=relabel(full.sequence, self.data_collator, notes))
+                if full.sequence.images:
+                    full.sequence.labels[full.sequence.keyed_ids < 0] = IGNORE
                 members.append(attrs.evolve(full, omitted=omitted) if omitted.tokens else full)
             yield with_one_start(members) if each.one_prompt and not self.data_collator else members
 
@@ -273,7 +319,7 @@ class Encoder:
 
 
 def _are_same(one: TokenSequence, other: TokenSequence) -> bool:
-    same_tokens = np.array_equal(one.input_ids, other.input_ids) and np.array_equal(one.labels, other.labels)
+    same_tokens = np.array_equal(one.keyed_ids, other.keyed_ids) and np.array_equal(one.labels, other.labels)
     return same_tokens and one.target_count > 0
 
 

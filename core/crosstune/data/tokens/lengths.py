@@ -63,7 +63,8 @@ class Fitter:
             report.count(counted.TRUNCATED, place)
             report.count(counted.TOKENS_CUT, place, sum(m.length for m in members) - sum(map(len, kept)))
         else:
-            report.count(counted.DROPPED_PROMPT, place)
+            has_images = any(sequence.images for sequence in group)
+            report.count(counted.DROPPED_IMAGE if has_images else counted.DROPPED_PROMPT, place)
         report.targets_lost += sum(m.target_count for m in members) - sum(s.target_count for s in kept)
         return [kept] if kept else []
 
@@ -114,5 +115,9 @@ def truncate(
     for full in members:
         fitting_ends = [end for end in full.reply_ends if start + 1 < end <= limit]
         stop = max(fitting_ends, default=limit) if len(full.sequence) > limit else limit
-        cut.append(full.sequence.fragment(start, stop))
+        # What is kept may speak of any image before it, so it goes too if one of those isn't whole.
+        is_sound = all(
+            start <= first and last <= stop for _, first, last in full.sequence.images if first < stop
+        )
+        cut.append(full.sequence.fragment(start, stop if is_sound else start))
     return cut

@@ -18,15 +18,16 @@ from crosstune.data.chat.template import ChatTemplate
 from crosstune.data.examples import Chat, Content, Example, Text, Tokens
 from crosstune.data.formats.cells import brief, is_blank
 from crosstune.data.formats.formatting import formatted
+from crosstune.data.formats.markers import IMAGE_COLUMNS
 from crosstune.data.formats.messages import read_messages
 from crosstune.data.formats.rows import RowView, fold, without
+from crosstune.data.images import files
 from crosstune.data.samples import IGNORE, Sample, SourceRow, TokenSequence
 from crosstune.data.stats import counts as counted
 from crosstune.data.stats.counts import SourceStats, remember
 from crosstune.data.stats.keys import MEDIA
 from crosstune.data.tokens.encoder import Encoder
 from crosstune.data.tokens.sequences import check_tokens
-from crosstune.data.tokens.tokenizer import prompt_ids
 from crosstune.errors import RowError, UserError
 
 _ROW = "row"
@@ -69,27 +70,29 @@ class PromptEncoder(Encoder):
             return None
         if not isinstance(example, Example) or len(example.contents) != 1 or example.values:
             raise UserError(f"The transform must return an `Example` of one prompt, not {brief(example)}.")
-        prompt, ids = self._read(example.contents[0])
+        prompt, ids = self._read(example.contents[0], viewed, row.folder)
         if not ids:
             raise RowError("The prompt has no tokens.")
         # Rewards also get the columns that a `formatting_func` left out.
-        data = _storable({**without(row.data, ignored), **viewed.data})
+        data = _storable({**without(row.data, ignored), **viewed.data}, has_images=min(ids) < 0)
         remember(report.formats, ["prompts"])
         if not self._fits(len(ids), row.place, report):
             return None
         text = json.dumps([prompt, data, {**row.columns, **viewed.columns}], default=_as_json)
-        sequence = TokenSequence(np.array(ids, np.int32), np.full(len(ids), IGNORE, np.int32))
+        own_ids, images = self.images.unkeyed(np.array(ids, np.int64))
+        sequence = TokenSequence(own_ids.astype(np.int32), np.full(len(ids), IGNORE, np.int32), images=images)
+        if images:
+            report.count(counted.IMAGES, row.place, len(images))
         return Sample((sequence,), {_ROW: np.frombuffer(text.encode(), np.uint8)}, row.index, source)
 
-    def _read(self, content: Content) -> tuple[Any, list[int]]:
+    def _read(self, content: Content, row: RowView, folder: str) -> tuple[Any, list[int]]:
         """The prompt as JSON, and its ids."""
         if isinstance(content, Tokens):
             return None, check_tokens(content, self.vocab_size, {}).sequence.input_ids.tolist()
         if not isinstance(content, Text | Chat):
             raise UserError(f"A prompt is a Text, a Chat or Tokens, not {brief(content)}.")
-        kwargs, special = self.options.chat_template_kwargs, self.options.add_special_tokens
         if isinstance(content, Text):
-            return content.text, prompt_ids(self.tokenizer, content.text, add_special_tokens=special)
+            return self.read_prompt(content.text, row, folder)
         chat = attrs.evolve(content, messages=read_messages(content.messages))
         if not chat.messages:
             raise RowError("The prompt has no messages.")
@@ -98,7 +101,8 @@ class PromptEncoder(Encoder):
                 "The prompt has tools, and the chat template would hide them from the model. Use a template "
                 "that shows them, such as `chat_template: chatml`."
             )
-        return attrs.asdict(chat, recurse=False), prompt_ids(self.tokenizer, chat, template_kwargs=kwargs)
+        attached, ids = self.read_prompt(chat, row, folder)
+        return attrs.asdict(attached, recurse=False), ids  # type: ignore[arg-type]
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -126,11 +130,12 @@ def unpack(sample: Sample) -> tuple[str | Chat | list[int], RowView]:
     return Chat(**prompt) if isinstance(prompt, dict) else prompt, RowView(data, columns)
 
 
-def _storable(data: Mapping[str, Any]) -> Mapping[str, Any]:
+def _storable(data: Mapping[str, Any], *, has_images: bool) -> Mapping[str, Any]:
     for column, value in data.items():
         way_out = f"To train without it, set `ignore_keys: [{column}]`."
-        if fold(column) in MEDIA and not is_blank(value):
-            raise RowError(f"The column {column!r} holds media, and a prompt can only be text. {way_out}")
+        is_read = has_images and fold(column) in IMAGE_COLUMNS
+        if fold(column) in MEDIA and not is_read and not is_blank(value):
+            raise RowError(f"The column {column!r} holds media that the prompt doesn't have. {way_out}")
         try:
             json.dumps(value, default=_as_json)
         except TypeError as error:
@@ -143,4 +148,6 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time | Decimal | UUID):
         return str(value)
+    if isinstance(value, bytes) or hasattr(value, "getexif"):
+        return files.as_text(files.source_of(value))
     raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,6 +1,7 @@
 """The text to tokenise for a content, and the characters of it that are to be learned."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,9 +14,12 @@ from crosstune.data.chat.template import ChatTemplate, check_cost
 from crosstune.data.chat.turns import find_turn_markers
 from crosstune.data.examples import Chat, Completion, Text
 from crosstune.data.formats.cells import read_text
+from crosstune.data.formats.markers import MARKER
 from crosstune.data.formats.messages import read_messages
 from crosstune.data.formats.rows import fold, without
 from crosstune.data.formats.tools import read_tools
+from crosstune.data.images.reader import ImageReader
+from crosstune.data.samples import Image
 from crosstune.data.stats import counts as counted
 from crosstune.data.stats.counts import Notes
 from crosstune.data.stats.keys import check_message
@@ -38,6 +42,24 @@ class Rendered:
     """The replies that are not, whatever `learn_from` says."""
     is_chat: bool = False
     """A template wrote it, special tokens included."""
+    images: list[tuple[Image, Span]] = attrs.field(factory=list)
+
+    def with_images(self, images: Sequence[Image], reader: ImageReader) -> "Rendered":
+        """With the characters of each image's tokens where its placeholder was."""
+        text, places = reader.expand(self.text, images)
+        width = len(reader.processor.placeholder)
+
+        def moved(at: int) -> int:
+            return at + sum(stop - start - width for before, start, stop in places if before < at)
+
+        return Rendered(
+            text,
+            None if self.learn_from is None else moved(self.learn_from),
+            [(moved(start), moved(end)) for start, end in self.replies],
+            [(moved(start), moved(end)) for start, end in self.muted],
+            self.is_chat,
+            [(image, (start, stop)) for image, (_, start, stop) in zip(images, places, strict=True)],
+        )
 
 
 class Renderer:
@@ -81,7 +103,8 @@ class Renderer:
             return []
         return sorted(phrases - remaining.keys())
 
-    def render(self, content: Text | Completion | Chat, notes: Notes) -> Rendered:
+    def render(self, content: Text | Completion | Chat, notes: Notes, placeholder: str = "") -> Rendered:
+        """`placeholder` stands for an image in a plain text."""
         if isinstance(content, Chat):
             rendered = self._chat(content, notes)
         elif isinstance(content, Completion):
@@ -95,9 +118,8 @@ class Renderer:
             if self._role_marker and self._role_marker in rendered.text:
                 notes[counted.ROLE_MARKERS] = [self._role_marker]
         if not rendered.is_chat:
-            self.note_special_tokens(
-                rendered.text.removeprefix(self._bos).rstrip().removesuffix(self._eos), notes
-            )
+            body = rendered.text.removeprefix(self._bos).rstrip().removesuffix(self._eos)
+            self.note_special_tokens(body.replace(placeholder, "") if placeholder else body, notes)
         check_unicode(rendered.text)
         return rendered
 
@@ -126,13 +148,16 @@ class Renderer:
         if first and len(messages) != len(given.messages):  # Reading joined or parted some.
             first = len(read_messages(given.messages[:first]))
         if self.ignored:
-            messages = [without(message, self.ignored) for message in messages]
+            messages = [without(message, self.ignored - {"images"}) for message in messages]
         chat = Chat(messages, read_tools(given.tools), given.template_kwargs, first)
         everything = not self._options.assistant_only_loss
         wanted, learned = [], []
         for index, message in enumerate(messages):
             content = message["content"]
-            self.note_special_tokens(content if len(message) == 2 else str(message), notes)
+            if "images" in message:
+                self.note_special_tokens(content.replace(MARKER, ""), notes)
+            else:
+                self.note_special_tokens(content if len(message) == 2 else str(message), notes)
             if message["role"] == "user" and not content.strip():
                 notes[counted.EMPTY_REQUEST] = []
             learn = len(message) == 2 or check_message(

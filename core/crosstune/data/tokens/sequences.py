@@ -8,7 +8,8 @@ import numpy as np
 
 from crosstune.data.examples import Document, Tokens
 from crosstune.data.formats.cells import read_integers
-from crosstune.data.samples import IGNORE, TokenSequence
+from crosstune.data.images.reader import ImageReader
+from crosstune.data.samples import IGNORE, PlacedImage, TokenSequence
 from crosstune.data.stats import counts as counted
 from crosstune.data.stats.counts import Notes
 from crosstune.data.tokens.excerpts import Omitted
@@ -64,7 +65,13 @@ class Labeller:
         for start, end in rendered.muted:
             labels[tokens.first_token(start) : tokens.stop_token(end)] = IGNORE
         labels[:1] = IGNORE
-        return FullSequence(TokenSequence(ids, labels), reply_ends)
+        images = tuple(
+            PlacedImage(
+                image, len(opening) + tokens.first_token(start), len(opening) + tokens.stop_token(end)
+            )
+            for image, (start, end) in rendered.images
+        )
+        return FullSequence(TokenSequence(ids, labels, images=images), reply_ends)
 
     def label_text(self, text: str, ids: list[int]) -> FullSequence:
         """Plain text, where every token is a target."""
@@ -138,10 +145,15 @@ def encode_documents(
     return [members[at] for at in range(len(documents))]
 
 
-def check_tokens(tokens: Tokens, vocab_size: int, notes: Notes) -> FullSequence:
-    """Pretokenised ids as they are, once they are known to be sound."""
-    ids = read_integers(tokens.input_ids, "`input_ids`")
-    labels = ids if tokens.labels is None else read_integers(tokens.labels, "`labels`")
+def check_tokens(
+    tokens: Tokens, vocab_size: int, notes: Notes, reader: ImageReader | None = None
+) -> FullSequence:
+    """Pretokenised ids as they are, once they are known to be sound. `reader` knows the keys of images."""
+    given = read_integers(tokens.input_ids, "`input_ids`")
+    labels = given if tokens.labels is None else read_integers(tokens.labels, "`labels`")
+    ids, images = reader.unkeyed(given) if reader else (given, ())
+    if images and labels.shape == ids.shape:
+        labels = np.where(given < 0, IGNORE, labels)
     values = {name: np.asarray(value) for name, value in tokens.token_values.items()}
     types = None
     if tokens.token_type_ids is not None:
@@ -166,6 +178,6 @@ def check_tokens(tokens: Tokens, vocab_size: int, notes: Notes) -> FullSequence:
                 f" give `labels[i]` as `input_ids[i]` or {IGNORE}."
             )
         notes[counted.OTHER_LABELS] = []
-    sequence = TokenSequence(ids.astype(np.int32), labels.astype(np.int32), types, values)
+    sequence = TokenSequence(ids.astype(np.int32), labels.astype(np.int32), types, values, images)
     sequence.labels[:1] = IGNORE
     return FullSequence(sequence)

@@ -98,6 +98,7 @@ def prompt_ids(
     *,
     template_kwargs: Mapping[str, Any] | None = None,
     add_special_tokens: bool = True,
+    expand: Callable[[str], str] = str,
 ) -> list[int]:
     """The ids to generate from. They start as training's did, and nothing closes them."""
     if isinstance(prompt, Chat):
@@ -107,7 +108,7 @@ def prompt_ids(
         text = prompt
     if first_surrogate(text) is not None:
         raise UserError("This is not UTF-8 text. Give it as UTF-8.")
-    ids = tokenise(tokenizer, [text])[0].ids
+    ids = tokenise(tokenizer, [expand(text)])[0].ids
     return (
         find_affixes(tokenizer).opened(ids) + ids if add_special_tokens and isinstance(prompt, str) else ids
     )
