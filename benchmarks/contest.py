@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from jobs import Job, Result, Rows, Settings
-from limit import flops, matrix_rate
+from limit import flops, matrix_rate, tower_flops
 from turns import run_in_turns
 
 Entry = tuple[str, Settings]
@@ -72,9 +72,15 @@ def compare(
         return [run[who][key] / run[first][key] for run in runs]
 
     floor = 0.0
-    if counts := [(each["computed"], each["targets"]) for each in runs[0].values() if each["computed"]]:
+    counts = [(each["computed"], each["targets"]) for each in runs[0].values() if each["computed"]]
+    if counts:
         passes = (2 if job.lora_r else 3) + (job.trainer == "dpo")
-        floor = flops(AutoConfig.from_pretrained(job.model), *min(counts), passes) / max(rates)
+        config, cut = AutoConfig.from_pretrained(job.model), job.warm_steps * job.batch_size
+        floor = flops(config.get_text_config(), *min(counts), passes) / max(rates)
+        if job.image_pixels and not job.repeats_rows:
+            floor += tower_flops(config.vision_config, len({row["images"][0] for row in rows[cut:]})) / max(
+                rates
+            )
     print(f"{job.steps} steps of {job.batch_size}, the median of {repeats}; {first} has {contestants[first]}")
     print(f"matrix rate {max(rates) / 1e9:,.0f} GFLOP/s in {job.precision}")
     print(f"{'':14}  tokens  tokens/s  ratio  of limit  peak RSS  ratio  first step  each ratio (tokens/s)")

@@ -1,6 +1,7 @@
 """Runs the job of ./order.json with one trainer, and writes ./result.json. `turns.py` starts this."""
 
 import json
+import math
 import os
 import sys
 import zlib
@@ -49,6 +50,7 @@ def with_crosstune(
         eval_dataset=test_rows,
         chat_template=job.chat_template(),
         max_steps=job.steps,
+        max_image_pixels=job.image_pixels,
         save_steps=0,
         callbacks=[Watch()],
     )
@@ -87,14 +89,19 @@ def with_trl(
     if job.trainer == "sft":
         rows = [{**row, "prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
         rows = [{key: value for key, value in row.items() if key != "messages"} for row in rows]
-    lora = job.lora_r and peft.LoraConfig(
-        r=job.lora_r, lora_alpha=2 * job.lora_r, target_modules="all-linear"
-    )
+    loader, targets = transformers.AutoModelForCausalLM, "all-linear"
+    dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    if job.image_pixels:
+        loader, targets = transformers.AutoModelForImageTextToText, r".*text_model.*_proj"
+        size = {"longest_edge": math.isqrt(job.image_pixels)}
+        tokenizer = transformers.AutoProcessor.from_pretrained(job.model, size=size)
+        dataset = dataset.cast_column("images", datasets.List(datasets.Image()))
+    lora = job.lora_r and peft.LoraConfig(r=job.lora_r, lora_alpha=2 * job.lora_r, target_modules=targets)
     loading = {key: settings.pop(key) for key in ["experts_implementation"] if key in settings}
     trainer = trainer_class(
-        transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, **loading),
+        loader.from_pretrained(job.model, dtype=torch.float32, **loading),
         args=config_class(**{"max_length": job.max_length, **_arguments(job, settings)}),
-        train_dataset=datasets.Dataset.from_list(rows, on_mixed_types="use_json"),
+        train_dataset=dataset,
         processing_class=tokenizer,
         peft_config=lora or None,
         callbacks=[clock.callback(lambda: trainer._total_train_tokens)],

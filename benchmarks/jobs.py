@@ -1,7 +1,10 @@
 """The benchmark's jobs. Every contestant gets the same rows, in the same order, from these files."""
 
+import atexit
 import csv
 import json
+import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -33,6 +36,10 @@ class Job:
     generations: int = 8
     completion_length: int = 128
     """This and `generations` are for grpo, whose speed is in completion tokens."""
+    image_pixels: int | None = None
+    """If set, the rows have images, which every contestant scales to this many pixels."""
+    repeats_rows: bool = True
+    """Whether the timed steps have the rows of the warm ones."""
     shape: Settings | None = None
     """If set, the config of a model with random weights, which takes only its tokenizer from `model`."""
 
@@ -147,6 +154,33 @@ def banking(split: str) -> Callable[[Path], Rows]:
     return read
 
 
+def pictures(questions: int) -> Callable[[Path], Rows]:
+    """Made-up photographs, each in a file of its own and with so many questions in a row."""
+
+    def draw(_data: Path) -> Rows:
+        import numpy as np
+        from PIL import Image
+
+        folder, random, rows = Path(tempfile.mkdtemp()), np.random.default_rng(0), []
+        atexit.register(shutil.rmtree, folder)
+        for number in range(64):
+            blobs = Image.fromarray(random.integers(256, size=(12, 16, 3), dtype=np.uint8))
+            blobs.resize((640, 480), Image.Resampling.BICUBIC).save(file := folder / f"{number}.jpg")
+            for question, answer in (_QUESTIONS * 2)[number % 4 :][:questions]:
+                asked = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
+                reply = {"role": "assistant", "content": [{"type": "text", "text": answer}]}
+                rows.append({"messages": [asked, reply], "images": [str(file)]})
+        return rows
+
+    return draw
+
+
+_QUESTIONS = [
+    ("What does this picture show?", "It shows soft blobs of many colours, in no clear pattern."),
+    ("Which colour is there the most of?", "No colour stands out, since they are spread evenly."),
+    ("Is there any text in the picture?", "No, there are neither letters nor numbers in it."),
+    ("How would you describe its sharpness?", "It is blurred all over, and has no hard edge."),
+]
 _CAUSAL = [
     {"micro_batch": 1, "torch_compile": True},
     {"micro_batch": 1, "torch_compile": True, "packing": True, "max_length": 512},
@@ -215,8 +249,22 @@ _STATIC = {"micro_batch": 1, "cache_implementation": "static"}
 _ROLLOUTS = [_STATIC | {"torch_compile": True}, _STATIC, *({"micro_batch": size} for size in (1, 2, 4))]
 _LONG_ROLLOUTS = [_STATIC | {"short_warm_up": True}, *_ROLLOUTS]
 """A step takes TRL minutes. Uncompiled, it can warm up on the questions alone."""
+_IMAGES = Job(
+    model="HuggingFaceTB/SmolVLM-256M-Instruct",
+    batch_size=4,
+    steps=4,
+    warm_steps=2,
+    lora_r=16,
+    learning_rate=2e-4,
+    image_pixels=512 * 512,
+    repeats_rows=False,
+)
+_SEEING = [{"micro_batch": 4}, {"micro_batch": 1}, {"micro_batch": 4, "torch_compile": True}]
 
 BENCHMARKS = {
+    "images": Benchmark(_IMAGES, pictures(1), _SEEING),
+    "images-shared": Benchmark(_IMAGES, pictures(4), _SEEING),
+    "images-again": Benchmark(replace(_IMAGES, repeats_rows=True), pictures(1), _SEEING),
     "grpo": Benchmark(_GRPO, gsm8k_prompts, _ROLLOUTS),
     "grpo-tools": Benchmark(replace(_GRPO, steps=2), gsm8k_prompts_after_tools, _LONG_ROLLOUTS),
     "gsm8k": Benchmark(Job(), gsm8k, _CAUSAL),

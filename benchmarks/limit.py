@@ -26,6 +26,13 @@ def flops(config: Any, tokens: int, targets: int, passes: int) -> int:
     return 2 * passes * (tokens * layers + targets * head)
 
 
+def tower_flops(config: Any, tiles: int) -> int:
+    """Of a frozen ViT, with its attention, which is a fifth of it."""
+    patches, width = (config.image_size // config.patch_size) ** 2, config.hidden_size
+    layer = 4 * width**2 + 2 * width * config.intermediate_size + 2 * patches * width
+    return int(2 * tiles * patches * config.num_hidden_layers * layer)
+
+
 def matrix_rate(precision: str) -> float:
     """FLOP/s, from a process of its own, which leaves the device free for the contestants."""
     return float(subprocess.check_output([sys.executable, __file__, precision]))

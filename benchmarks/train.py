@@ -1,6 +1,6 @@
 """Training speed and memory, side by side with TRL or transformers.
 
-    python benchmarks/train.py DATA gsm8k lora tools dpo grpo grpo-tools banking77
+    python benchmarks/train.py DATA gsm8k lora tools dpo grpo grpo-tools images images-shared images-again banking77
 
 DATA is the folder of public datasets that docs/performance.md lists. The contestants take turns, step by
 step, each in its own process, on the same rows, in fp32. crosstune runs with its default settings and a peer
@@ -40,7 +40,7 @@ for name in arguments.jobs:
     if arguments.steps:
         job = replace(job, steps=2 * arguments.steps, warm_steps=arguments.steps)
     if not job.shuffle:
-        rows = rows[: job.warm_steps * job.batch_size]
+        rows = rows[: (job.warm_steps if job.repeats_rows else job.steps) * job.batch_size]
     candidates = {job.peer: benchmark.candidates, "torch": [arguments.settings], "jax": [arguments.settings]}
     if arguments.easydel and name == "gsm8k":
         candidates["easydel"] = [each | {"python": str(arguments.easydel.absolute())} for each in EASYDEL]

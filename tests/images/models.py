@@ -1,6 +1,5 @@
 """Tiny image-and-text checkpoints with their processors, pictures, and plain transformers on one row."""
 
-import importlib
 import json
 from functools import cache
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 from PIL import Image
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
 
+from crosstune.data.images.processor import processor_class
 from crosstune.testing import tiny_tokenizer
 from tests.jax_backend import cases
 
@@ -20,7 +20,7 @@ QWEN_VIT = {**cases.QWEN_TOWER, "depth": 2, "patch_size": 4, "num_position_embed
 AXES = {"rope_type": "default", "rope_theta": 50.0, "mrope_interleaved": True}
 HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 QWEN = {
-    "processor": "qwen3_vl.Qwen3VLProcessor",
+    "processor": "Qwen3VLProcessor",
     "tokens": {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     | {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"},
     "written": "<|vision_start|><|image_pad|><|vision_end|>",
@@ -31,7 +31,7 @@ FAMILIES = {
     "idefics3": {
         "config": {"text_config": {**cases.DECODER, "model_type": "llama"}, "vision_config": VIT}
         | {"scale_factor": 2},
-        "processor": "idefics3.Idefics3Processor",
+        "processor": "Idefics3Processor",
         "settings": {"image_seq_len": 4},
         "tokens": {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
         | {"end_of_utterance_token": "<end_of_utterance>", "global_image_token": "<global-img>"},
@@ -42,7 +42,7 @@ FAMILIES = {
     "gemma3": {
         "config": {"text_config": cases.FAMILIES["gemma3_text"], "mm_tokens_per_image": 16}
         | {"vision_config": {**VIT, "image_size": 32, "vision_use_head": False}},
-        "processor": "gemma3.Gemma3Processor",
+        "processor": "Gemma3Processor",
         "settings": {"image_seq_length": 16},
         "tokens": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>"}
         | {"eoi_token": "<end_of_image>"},
@@ -68,7 +68,7 @@ FAMILIES = {
     "mistral3": {
         "config": {"text_config": {**cases.DECODER, "model_type": "mistral", "head_dim": 8}}
         | {"vision_config": {**VIT, "image_size": 64, "head_dim": 8}},
-        "processor": "pixtral.PixtralProcessor",
+        "processor": "PixtralProcessor",
         "settings": {"patch_size": 4, "spatial_merge_size": 2},
         "tokens": {
             "image_token": "[IMG]",
@@ -86,8 +86,9 @@ FAMILIES = {
             "vision_config": {**cases.TOWER, "num_key_value_heads": 2, "head_dim": 8, "patch_size": 2}
             | {"pooling_kernel_size": 2, "position_embedding_size": 64, "rms_norm_eps": 0.1},
         },
-        "processor": "gemma4.Gemma4Processor",
-        "tokens": {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"},
+        "processor": "Gemma4Processor",
+        "tokens": {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+        | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
         "written": "<|image|>",
         "pixels": {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 2}
         | {"pooling_kernel_size": 2, "max_soft_tokens": 70},
@@ -95,7 +96,7 @@ FAMILIES = {
     "llava": {
         "config": {"text_config": {**cases.DECODER, "model_type": "llama"}, "image_seq_length": 16}
         | {"vision_config": {**VIT, "model_type": "clip_vision_model"}},
-        "processor": "llava.LlavaProcessor",
+        "processor": "LlavaProcessor",
         "settings": {"patch_size": 4, "vision_feature_select_strategy": "default"}
         | {"num_additional_image_tokens": 1},
         "tokens": {"image_token": "<image>"},
@@ -137,7 +138,7 @@ def save_model(folder, family):
             parameter.add_(0.1 * torch.randn_like(parameter))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    settings = {"processor_class": given["processor"].partition(".")[2], **given.get("settings", {})}
+    settings = {"processor_class": given["processor"], **given.get("settings", {})}
     Path(folder, "processor_config.json").write_text(json.dumps(settings))
     Path(folder, "preprocessor_config.json").write_text(json.dumps(given["pixels"] | HALVES))
     return Path(folder)
@@ -147,13 +148,11 @@ def save_model(folder, family):
 def processor_of(folder, family):
     """transformers' own, but for its parts for video and sound, which need torchvision."""
     given = FAMILIES[family]
-    package, name = given["processor"].split(".")
-    kind = getattr(importlib.import_module(f"transformers.models.{package}.processing_{package}"), name)
-    lenient = type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+    kind = processor_class(given["processor"])
     tokenizer = AutoTokenizer.from_pretrained(folder)
     parts = dict.fromkeys(kind.get_attributes()) | {"tokenizer": tokenizer}
     parts["image_processor"] = AutoImageProcessor.from_pretrained(folder, backend="pil")
-    return lenient(**parts, **given.get("settings", {}))
+    return kind(**parts, **given.get("settings", {}))
 
 
 def picture(seed, size=(24, 16)):

@@ -5,8 +5,9 @@ import importlib
 import logging
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from crosstune.cli.configs import MODEL_KEYS
+from crosstune.cli.configs import IMAGE_KEYS, MODEL_KEYS
 from crosstune.cli.flags import take_options
 from crosstune.cli.help import keys_text, parse_arguments
 from crosstune.cli.replies import model_config, stream_reply
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 ABOUT = """\
 Each line, typed or piped, is a message. /reset forgets the conversation, and /exit or Ctrl-D ends it.
-With a CONFIG, the model is that run's output."""
+/image FILE adds an image to the next message. With a CONFIG, the model is that run's output."""
 
 
 @options
@@ -30,10 +31,11 @@ class ChatOptions(SamplingOptions):
     """Conversation"""
 
     system: str | None = option(default=None, help="A system message. /reset keeps it.")
+    image: tuple[str, ...] = option(default=(), help="Files that go with the first message.")
 
 
 def command(arguments: Sequence[str]) -> None:
-    keys = keys_text(ChatOptions) + keys_text(SFTConfig, MODEL_KEYS)
+    keys = keys_text(ChatOptions) + keys_text(SFTConfig, (*MODEL_KEYS, *IMAGE_KEYS))
     file, flags = parse_arguments(arguments, "chat [CONFIG] --model DIR", ABOUT, keys, literal=["stop"])
     own = take_options(ChatOptions, flags)
     config = model_config(file, flags)
@@ -45,13 +47,18 @@ def command(arguments: Sequence[str]) -> None:
             "with `crosstune generate`."
         )
     learner, at_terminal = Learner(plan, devices), sys.stdin.isatty()
+    opening: list[dict[str, Any]]
     opening = history = [] if own.system is None else [{"role": "system", "content": own.system}]
+    images = list(own.image)
     for turn, line in enumerate(_lines(at_terminal)):
+        if line.startswith("/image "):
+            images.append(line.removeprefix("/image ").strip().strip("'\""))
+            continue
         if line == "/reset":
-            history = opening
+            history, images = opening, []
             logger.info("The conversation is forgotten.")
             continue
-        asked = [*history, {"role": "user", "content": line}]
+        asked, images = [*history, {"role": "user", "content": line, "images": images}], []
         try:
             prompt = prompt_tokens(plan, asked, "The conversation")
             reply = stream_reply(learner, prompt, own, config.seed + turn)

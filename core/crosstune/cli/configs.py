@@ -13,6 +13,7 @@ from crosstune.run import as_trained
 from crosstune.run.options import TrainerConfig
 
 MODEL_KEYS = ("model", "backend", "precision", "trust_remote_code", "tokenizer", "chat_template", "seed")
+IMAGE_KEYS = ("max_image_pixels", "allow_image_urls")
 
 _KEYS = "CONFIG is a YAML, TOML or JSON file with the same keys. Flags beat it; --debug adds tracebacks."
 _KEYS += "\nThe keys of TRL, transformers and EasyDeL work too."

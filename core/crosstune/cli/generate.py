@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import attrs
 
-from crosstune.cli.configs import MODEL_KEYS, in_several_processes
+from crosstune.cli.configs import IMAGE_KEYS, MODEL_KEYS, in_several_processes
 from crosstune.cli.flags import take_options
 from crosstune.cli.help import keys_text, parse_arguments
 from crosstune.cli.replies import model_config, show, stream_reply
 from crosstune.config.schema import option, options
 from crosstune.data.examples import Chat
-from crosstune.data.formats.rows import view
+from crosstune.data.formats.rows import RowView, view
 from crosstune.data.samples import SourceRow
 from crosstune.data.sources.entries import parse_entries
 from crosstune.data.sources.source import open_sources
@@ -36,6 +36,9 @@ class GenerateOptions(SamplingOptions):
     """Prompt"""
 
     prompt: str | None = option(default=None, help="What the user says, or the text to continue.")
+    image: tuple[str, ...] = option(
+        default=(), help="Files that go with --prompt: first, or at each <image>."
+    )
     system: str | None = option(default=None, help="A system message. It replaces a row's own.")
     chat: Literal["auto"] | bool = option(
         default="auto", help="Send text as a user's message. auto: --prompt, if there is a chat template."
@@ -46,18 +49,25 @@ class GenerateOptions(SamplingOptions):
 def command(arguments: Sequence[str]) -> int | None:
     usage = "generate [CONFIG] --model DIR (--prompt TEXT | --dataset FILE)"
     keys = keys_text(GenerateOptions)
-    keys += keys_text(SFTConfig, (*MODEL_KEYS, "dataset", "columns", "devices", "sampling_memory_gb"))
+    keys += keys_text(
+        SFTConfig, (*MODEL_KEYS, *IMAGE_KEYS, "dataset", "columns", "devices", "sampling_memory_gb")
+    )
     file, flags = parse_arguments(arguments, usage, ABOUT, keys, literal=["stop"])
     own = take_options(GenerateOptions, flags)
     if own.prompt is None:
         if flags.get("dataset") is None:
             raise UserError("Say what to reply to, with `--prompt TEXT` or `--dataset FILE`.")
-        return _reply_to_rows(model_config(file, flags, ["columns"]), own, arguments)
+        if own.image:
+            raise UserError("`--image` goes with `--prompt`. A row of `--dataset` has its own, in `images`.")
+        return _reply_to_rows(model_config(file, flags, ["columns", "image_folder"]), own, arguments)
     if own.n > 1:
         raise UserError("`--prompt` gets one reply. For several, put it in a file and use `--dataset`.")
     learner = learner_for(SFTTrainer(model_config(file, flags)), feeds=False)
     prompt = as_spoken(learner.plan, own.prompt) if own.chat == "auto" else own.prompt
-    stream_reply(learner, _addressed(read_prompt(prompt, {}), own), own, learner.config.seed)
+    content = _addressed(read_prompt(prompt, {}), own)
+    if own.image:
+        content = learner.plan.encoder.read_prompt(content, RowView({"images": own.image}, {}))[1]
+    stream_reply(learner, content, own, learner.config.seed)
     return None
 
 
@@ -90,6 +100,8 @@ def _numbered_rows(config: SFTConfig) -> Iterator[tuple[int, SourceRow]]:
 def _row_prompt(plan: Plan, row: SourceRow, own: GenerateOptions) -> list[int]:
     try:
         content = _addressed(read_prompt(view(row), {}), own)
+        if not isinstance(content, list):
+            content = plan.encoder.read_prompt(content, view(row), row.folder)[1]
     except UserError as error:
         raise UserError(f"{row.place}: {error}") from error
     return prompt_tokens(plan, content, f"The prompt of {row.place}")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,10 +16,11 @@ from rich.text import Text
 
 from crosstune import api
 from crosstune.cli.configs import run_values
+from crosstune.config.secrets import without_secrets
 from crosstune.config.values import convert
 from crosstune.data.chat.marks import common_length
 from crosstune.data.feeds.feed import Feed
-from crosstune.data.samples import IGNORE, Sample, TokenSequence
+from crosstune.data.samples import IGNORE, Image, Sample, TokenSequence
 from crosstune.data.sources.entries import check_entries
 from crosstune.data.tokens.prompt_encoder import unpack
 from crosstune.errors import UserError
@@ -106,7 +108,9 @@ def _json_lines(samples: Iterable[Sample]) -> Iterator[str]:
     for sample in samples:
         for sequence in sample.sequences:
             ids, labels = sequence.input_ids.tolist(), sequence.labels.tolist()
-            yield json.dumps({"row": int(sample.row), "input_ids": ids, "labels": labels}) + "\n"
+            line = {"row": int(sample.row), "input_ids": ids, "labels": labels}
+            images = [{"size": image.size, "tokens": image.tokens} for image, _, _ in sequence.images]
+            yield json.dumps(line | ({"images": images} if images else {})) + "\n"
 
 
 class _Screen:
@@ -159,8 +163,20 @@ def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any, classes: Seque
         screen.heading(f"{source} {sample.row}{which}: {len(sequence):,} tokens{targets}{values}")
         shown = Text()
         for text, is_target in _spans(sequence, tokenizer):
+            if sequence.images:
+                text = _without_repeats(text, tokenizer.decode([sequence.images[0].image.token_id]))
             shown += (screen.target if is_target else screen.context)(_shorten(text))
         screen.show(shown)
+        screen.lines(_image_line(number, image) for number, (image, _, _) in enumerate(sequence.images, 1))
+
+
+def _without_repeats(text: str, token: str) -> str:
+    return re.sub(f"({re.escape(token)}){{2,}}", lambda run: f"{token}x{run[0].count(token)}", text)
+
+
+def _image_line(number: int, image: Image) -> str:
+    place = f", {without_secrets(image.source)}" if isinstance(image.source, str) else ""
+    return f"image {number}: {image.size[0]} x {image.size[1]} pixels, {image.tokens:,} tokens{place}"
 
 
 def _show_prompt(screen: _Screen, prompt: Sample, tokenizer: Any) -> None:

@@ -29,8 +29,9 @@ CORRECTIONS = {
         "a pair's prompt includes its `query`, `problem`, `context` and `history`",
         "`classify` keeps `token_type_ids`, and takes a stream's labels from its first rows",
         "a folder's files are no longer hidden by a split word in a name, and a run's own files are not data",
-        "`on_bad_row: skip` now leaves out rows with unread images, weights, masks or context, and keeps "
-        "forms that it used to refuse",
+        "a row's images are read, or else refused",
+        "`on_bad_row: skip` now leaves out rows with unread weights, masks or context, and keeps forms that "
+        "it used to refuse",
     ),
 }
 """What each version of the data pipeline reads differently from the one before it."""

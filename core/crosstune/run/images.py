@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import re
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from crosstune.backend.engine import Cluster
+from crosstune.backend.engine import Cluster, Engine, ImageEngine
+from crosstune.backend.features import features
 from crosstune.backend.vision import KeptFeatures, Vision
 from crosstune.config.schema import changed, own_value, yielded_keys
 from crosstune.data.feeds.feed import Data
@@ -70,10 +72,20 @@ def plan_vision(
         freeze_projector = spec.lora is not None
         if "freeze_projector" not in yielded_keys(type(config)):
             config = changed(config, freeze_projector=freeze_projector)
+    _check_continued_adapter(spec, freeze_tower, freeze_projector)
     kept = KeptFeatures(int(own_value(config, "image_cache_gb") * GIB))
     return config, Vision(
         processor=reader.processor, freeze_tower=freeze_tower, freeze_projector=freeze_projector, kept=kept
     )
+
+
+def refuse_images(backend: str, engine: Engine, reader: ImageReader, data: Data) -> None:
+    """If the engine can take none: those of the data at once, and any others when they come."""
+    is_able = "images" in features(backend)
+    if reason := cast(ImageEngine, engine).why_no_images if is_able else "it lacks that feature":
+        reader.refusal = f"The backend {backend} can't give this model images: {reason}."
+        if has_images(data):
+            raise UserError(reader.refusal)
 
 
 def expect_images(vision: Vision | None, cluster: Cluster, each: Round) -> None:
@@ -82,6 +94,24 @@ def expect_images(vision: Vision | None, cluster: Cluster, each: Round) -> None:
     own = each.batches[math.floor(share * cluster.rank) : math.ceil(share * (cluster.rank + 1))]
     if vision:
         vision.expect(image for batch in own for image in batch.images)
+
+
+def _check_continued_adapter(spec: ModelSpec, freeze_tower: bool, freeze_projector: bool) -> None:
+    if not (spec.lora and spec.lora.stored):
+        return
+    in_tower = [name for name in spec.lora.stored if ".lora_" in name and re.search(r"\.vis(ion|ual)", name)]
+    projector = [
+        name for name in spec.lora.stored if re.search("projector|connector|merger|embed_vision", name)
+    ]
+    for key, frozen, held in (
+        ("freeze_vision", freeze_tower, in_tower),
+        ("freeze_projector", freeze_projector, projector),
+    ):
+        if not (frozen or held):
+            raise UserError(
+                f"`model` is an adapter that has nothing to train for `{key}: false`. Remove that, or merge "
+                "it with `crosstune export` and train a new one on the result."
+            )
 
 
 def _processor_folder(sources: list[Any]) -> Path | None:

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
 
-from crosstune.backend.engine import Engine, ImageEngine, Tensor, Totals
+from crosstune.backend.engine import Engine, Tensor, Totals
 from crosstune.backend.features import features, require_features
 from crosstune.config.components import build_component
 from crosstune.config.schema import changed
@@ -29,7 +29,7 @@ from crosstune.monitor.events import StepResult
 from crosstune.registry import Registry
 from crosstune.run.devices import Devices, explaining_memory
 from crosstune.run.experts import balance_arguments, take_expert_metrics
-from crosstune.run.images import expect_images, has_images
+from crosstune.run.images import expect_images, refuse_images
 from crosstune.run.online import Drawer, mean_metrics
 from crosstune.run.options import TrainerConfig
 from crosstune.run.output import Writer
@@ -66,8 +66,9 @@ class Learner:
     With several processes, each makes the same calls with the same arguments, and gets the same results.
     """
 
-    def __init__(self, plan: Plan, devices: Devices, engine: Engine | None = None) -> None:
-        """Load the plan's model, unless `engine` already holds it."""
+    def __init__(self, plan: Plan, devices: Devices, loaded: "Learner | None" = None) -> None:
+        """Load the plan's model, unless `loaded` already holds it."""
+        plan = attrs.evolve(plan, vision=loaded.plan.vision) if loaded else plan
         config, task, collator = plan.config, plan.task(), _collator(plan.config)
         require_features(config.backend, plan.needs)
         Registry.get_or_raise("optimizer", config.optim, backend=config.backend)
@@ -81,11 +82,12 @@ class Learner:
                 "adapter with `lora_r`, whose reference is the base model."
             )
         with activity("Loading the model"), explaining_memory(config):
-            if engine is None and devices.cluster.rank == 0:
+            if loaded is None and devices.cluster.rank == 0:
                 warn_of_changed_base(plan.spec)
-            self.engine = engine or devices.backend.load(task, devices.cluster)
+            self.engine: Engine = loaded.engine if loaded else devices.backend.load(task, devices.cluster)
         _refuse_sharing(config, self.engine.why_no_trees)
-        _refuse_images(plan, self.engine)
+        if plan.vision:
+            refuse_images(config.backend, self.engine, plan.encoder.images, plan.data)
         has_trees = "prefix_trees" in features(config.backend) and not self.engine.why_no_trees
 
         self.plan, self.devices, self.cluster = plan, devices, devices.cluster
@@ -447,18 +449,6 @@ def _collator(config: TrainerConfig) -> Collator:
         return lambda batch: batch
     collator: Collator = build_component("collator", config.collator if shapes else "default", config.backend)
     return collator
-
-
-def _refuse_images(plan: Plan, engine: Engine) -> None:
-    """Those of the data at once, and any others when they come."""
-    backend = plan.config.backend
-    reason = (
-        cast(ImageEngine, engine).why_no_images if "images" in features(backend) else "it has no such feature"
-    )
-    if plan.vision and reason:
-        plan.encoder.images.refusal = f"The backend {backend} can't give this model images: {reason}."
-        if has_images(plan.data):
-            raise UserError(plan.encoder.images.refusal)
 
 
 def _refuse_sharing(config: TrainerConfig, reason: str | None) -> None:

@@ -37,6 +37,6 @@ def model_files(plan: Plan, adapter: Adapter | None, base_name: str | None) -> M
         base_name=base_name,
         base_digest=base_digest(base_name) if adapter and base_name and stored else None,
         copied=companion_files(plan.tokenizer, [plan.base.tokenizer, config.name_or_path])
-        | plan.encoder.images.processor.saved_files()
+        | (plan.vision.processor.saved_files() if plan.vision else {})
         | ({} if adapter else remote_code(config)),
     )

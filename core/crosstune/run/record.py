@@ -20,7 +20,7 @@ from crosstune.run.options import TrainerConfig
 from crosstune.run.plan import Plan
 from crosstune.storage.ownership import RUN_MARK
 
-PATH_KEYS = ("model", "tokenizer", "chat_template", "dataset", "eval_dataset", "plugins")
+PATH_KEYS = ("model", "tokenizer", "chat_template", "dataset", "eval_dataset", "plugins", "image_folder")
 _MODEL_KEYS = ["trainer", "backend", "precision", "max_length", "optim"]
 _MODEL_KEYS += ["lora_r", "lora_alpha", "model_overrides"]
 _COMPONENT_KEYS = {"trainer": "trainer", "backend": "backend", "optim": "optimizer", "collator": "collator"}

@@ -42,8 +42,8 @@ MakePlan = Callable[[Devices, Checkpoint | None], Plan]
 """The plan for these devices, and for the checkpoint that is resumed."""
 
 
-def train(given: TrainerConfig, make_plan: MakePlan, engine: Engine | None = None) -> tuple[Run, Learner]:
-    """`engine` holds the untrained model, if that is loaded already."""
+def train(given: TrainerConfig, make_plan: MakePlan, loaded: Learner | None = None) -> tuple[Run, Learner]:
+    """`loaded` holds the untrained model, if there is one already."""
     preflight.check_config(given)
     devices, store = connect(given), open_store(given.output_dir)
     cluster = devices.cluster
@@ -61,7 +61,7 @@ def train(given: TrainerConfig, make_plan: MakePlan, engine: Engine | None = Non
         preflight.check_memory(plan, devices)
         repository = on_main(cluster, lambda: _repository(plan.config))
 
-        learner = Learner(plan, devices, engine)
+        learner = Learner(plan, devices, loaded)
         stack.enter_context(explaining_memory(plan.config))
         _announce_weights(learner.engine)
         if adapter := learner.engine.adapter:

@@ -126,9 +126,9 @@ class Trainer:
 
     def train(self) -> Run:
         """Train, write `output_dir`, and return the finished run."""
-        engine = self._learner.engine if self._learner and not self._learner.position.step else None
+        loaded = self._learner if self._learner and not self._learner.position.step else None
         self._learner = None
-        run, self._learner = train(self.arguments, partial(plan_for, self), engine)
+        run, self._learner = train(self.arguments, partial(plan_for, self), loaded)
         return run
 
     def evaluate(self) -> dict[str, float]:

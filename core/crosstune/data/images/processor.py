@@ -6,6 +6,7 @@ import inspect
 import json
 import logging
 import math
+import sys
 import tempfile
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
@@ -147,7 +148,9 @@ class ImageProcessor:
 
     def _process(self, decoded: list[Any], **settings: Any) -> Any:
         text = self.placeholder * len(decoded)
-        return self._whole(text=[text], images=[decoded], add_special_tokens=False, **settings)
+        return self._whole(
+            text=[text], images=[decoded], add_special_tokens=False, return_tensors="np", **settings
+        )
 
     def _limits(self, pixels: int) -> dict[str, Any] | None:
         """The processor's own settings for at most so many pixels. It may scale up, so shrinking won't do."""
@@ -189,7 +192,10 @@ class ImageProcessor:
         if reason := self.why_unusable:
             raise UserError(f"An image can't be used: {reason}.")
         try:
-            kind = self._processor_class()
+            named = filter(None, (fields.get("processor_class") for fields in self._stored.values()))
+            kind = processor_class(
+                next(named, None) or _auto().PROCESSOR_MAPPING_NAMES[self._config.model_type]
+            )
             limits = self._limits(self.max_pixels) if self.max_pixels else {}
             given = self._stored.get(PROCESSOR, {}) | dict.fromkeys(kind.get_attributes())
             given["image_processor"] = self._load_image_processor(limits) if limits else self._own
@@ -205,13 +211,22 @@ class ImageProcessor:
             logger.warning("`max_image_pixels` has no effect, since this processor has no size to lower.")
         return whole
 
-    def _processor_class(self) -> Any:
-        """From its own module, since the package gives a dummy for some where torchvision is missing."""
-        auto = importlib.import_module("transformers.models.auto.processing_auto")
-        named = [fields["processor_class"] for fields in self._stored.values() if "processor_class" in fields]
-        name = named[0] if named else auto.PROCESSOR_MAPPING_NAMES[self._config.model_type]
-        kind = auto.processor_class_from_name(name)
-        if getattr(kind, "is_dummy", False):
-            family = name.removesuffix("Processor").lower()
-            kind = getattr(importlib.import_module(f"transformers.models.{family}.processing_{family}"), name)
-        return type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+
+def processor_class(name: str) -> Any:
+    """transformers' class of this name, made to take None for its parts for video and sound."""
+    kind = _auto().processor_class_from_name(name)
+    if getattr(kind, "is_dummy", False):
+        # Pixtral's module imports its torchvision image processor, for a helper that the PIL one has too.
+        family = name.removesuffix("Processor").lower()
+        package = f"transformers.models.{family}"
+        alias = f"{package}.image_processing_{family}"
+        sys.modules[alias] = importlib.import_module(f"{package}.image_processing_pil_{family}")
+        try:
+            kind = getattr(importlib.import_module(f"{package}.processing_{family}"), name)
+        finally:
+            del sys.modules[alias]
+    return type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+
+
+def _auto() -> Any:
+    return importlib.import_module("transformers.models.auto.processing_auto")

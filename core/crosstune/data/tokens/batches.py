@@ -40,8 +40,10 @@ def _take(rows: Iterator[SourceRow], most: int) -> list[SourceRow]:
 
 
 def _characters(value: Any) -> int:
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return len(value)
+    if hasattr(value, "getexif"):
+        return int(value.width * value.height)
     if isinstance(value, dict):
         return sum(map(_characters, value.values()))
     if isinstance(value, list):

@@ -48,6 +48,8 @@ class VLLMSampler:
         )
 
     def __call__(self, learner: Learner, prompts: Any, respond: Respond | None, **rules: Any) -> Any:
+        if any(min(ids) < 0 for ids in prompts):
+            raise UserError("`sampler: vllm` sends no images. Remove it: the built-in sampler takes them.")
         # The server's prefix cache knows an adapter by its name, so new weights need a new one.
         name = learner.on_main(lambda: f"crosstune-{uuid.uuid4().hex}")
         learner.save(folder := self._folder / f".{name}")
