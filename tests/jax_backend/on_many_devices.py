@@ -8,6 +8,7 @@ import numpy as np
 
 from crosstune.backend import Lora, ModelSpec
 from crosstune_jax.backend import JaxBackend
+from tests.jax_backend import image_cases
 from tests.jax_backend.cases import batch_of, branching_ids, make_task, sample, take_step
 
 
@@ -43,7 +44,24 @@ def run(folder, lora=False, **options):
     }
 
 
+def run_on_images(folder, **options):
+    """Of four batches, two share an image and one has none."""
+    from transformers import AutoConfig
+
+    spec = ModelSpec(config=AutoConfig.from_pretrained(folder), source=folder)
+    engine = image_cases.engine_of(spec, image_cases.vision_of(), **options)
+    samples, replicas = image_cases.samples_of(spec.config.model_type), engine.decoder().replicas
+    batches = [batch_of([each]) for each in samples]
+    rounds = [batches[start : start + replicas] for start in range(0, 4, replicas)]
+    return {
+        "steps": [take_step(engine, *rounds, rate=0.001) for _ in range(2)],
+        "logprobs": [each[:8].tolist() for batches in rounds for each in engine.predict(batches)],
+        "text": list(engine.generate(samples[2].sequences[0].input_ids, 2, np.argmax, samples[2].images)),
+    }
+
+
 if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", True)
     for case in json.loads(sys.argv[2]):
-        print(json.dumps(run(sys.argv[1], **case)), flush=True)
+        own = case.pop("images", None)
+        print(json.dumps(run_on_images(own, **case) if own else run(sys.argv[1], **case)), flush=True)

@@ -98,7 +98,7 @@ def test_only_blocks_that_a_sample_spans_are_visited(causal):
         Scope(batch.ends, batch.position_ids, NO_WINDOW)
     )
     needed = visible(batch, NO_WINDOW, causal).reshape(6, 64, 6, 64).any((1, 3))
-    visited = [row[:count].tolist() for row, count in zip(*jax.device_get(plan[1:]), strict=True)]
+    visited = [row[:count].tolist() for row, count in zip(*jax.device_get(plan[1:3]), strict=True)]
     assert visited == [np.flatnonzero(row).tolist() for row in needed]
 
 

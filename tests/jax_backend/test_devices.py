@@ -13,7 +13,8 @@ from crosstune.backend import EngineOptions
 from crosstune.testing import tiny_model
 from crosstune_jax.backend import JaxBackend
 from crosstune_jax.sharding import axis_sizes
-from tests.jax_backend.on_many_devices import run
+from tests.jax_backend import image_cases, reference
+from tests.jax_backend.on_many_devices import run, run_on_images
 
 
 @pytest.fixture(scope="module")
@@ -67,17 +68,19 @@ def test_four_devices_equal_one(folder, alone):
         assert_same(result, alone[case.get("lora", False)])
 
 
-def test_two_processes_equal_one(folder, alone):
+def test_two_processes_equal_one(folder, alone, tmp_path):
+    reference.saved_model(tmp_path, image_cases.config_of("idefics3"))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
-    cases = [{"sharding": "fsdp"}, {"lora": True}]
+    cases = [{"sharding": "fsdp"}, {"lora": True}, {"images": str(tmp_path)}]
     first, second = run_processes(folder, cases, *({**cluster, "JAX_PROCESS_ID": rank} for rank in "01"))
     assert first == second
-    assert [each["shards"] for each in first] == [2, 1]
+    assert [each["shards"] for each in first[:2]] == [2, 1]
     assert first[0]["gathered"] == [{"rank": ""}, {"rank": "é" * 9}]
     assert_same(first[0], alone[False])
     assert_same(first[1], alone[True])
+    assert_same(first[2], run_on_images(str(tmp_path)))
 
 
 @pytest.mark.parametrize(

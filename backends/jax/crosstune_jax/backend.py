@@ -1,5 +1,6 @@
 """The entry `backend: jax`. It sizes a task, chooses its mesh and kernels, and builds the engine."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from crosstune.backend import (
     tune_malloc,
 )
 from crosstune_jax import cluster as clusters
+from crosstune_jax.attention.blockwise import Blockwise
 from crosstune_jax.attention.choice import choose_kernel
 from crosstune_jax.collator import Buckets
 from crosstune_jax.engine import JaxEngine
@@ -30,6 +32,8 @@ from crosstune_jax.sharding import FSDP, REPLICATED_SHARE, TENSOR, axis_sizes, m
 from crosstune_jax.step import Step
 from crosstune_jax.topology import compiled_bytes, described_devices
 from crosstune_jax.weight import Weight, weights
+
+logger = logging.getLogger("crosstune.jax")
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 384, 1024
 """Targets whose logits exist at once."""
@@ -57,7 +61,15 @@ class JaxBackend:
             model = move_into(task.model.native, model)
         if task.adapt_model is not None:
             task.adapt_model(model)
-        return JaxEngine(attrs.evolve(step, model=model), task.options, footprint)
+        if (
+            model.origin.why_no_images is None
+            and model.architecture.sees_whole_images
+            and type(model.kernel) is not Blockwise
+        ):
+            logger.info(
+                "A batch with images uses blockwise attention, which alone lets a token see all of one."
+            )
+        return JaxEngine(attrs.evolve(step, model=model), task.options, footprint, task.vision)
 
     def plan(self, task: Task, topology: str | None, tokens: int) -> tuple[Cluster, Footprint]:
         if topology is None:
@@ -83,7 +95,7 @@ def outline_step(
         )
     bf16 = options.precision == "bf16" or (options.precision == "auto" and cluster.bf16_is_fast)
     precision, dtype = ("bf16", jnp.bfloat16) if bf16 else ("fp32", jnp.float32)
-    model = outline(task.model, look_at_weights=present)
+    model = outline(task.model, task.vision, look_at_weights=present)
     others = {name: outline(spec, look_at_weights=present) for name, spec in task.frozen.items()}
 
     parameters, trainable = _count(weights(model).values()), _count(model.trained().values())

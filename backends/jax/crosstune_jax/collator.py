@@ -9,11 +9,11 @@ import jax
 import numpy as np
 
 from crosstune import UserError
-from crosstune.backend import Batch
+from crosstune.backend import Batch, ImageTokens
 
-_STATIC = ["unit", "images"]
+_NOT_ARRAYS = ["unit", "images"]
 jax.tree_util.register_dataclass(
-    Batch, [f.name for f in attrs.fields(Batch) if f.name not in _STATIC], _STATIC
+    Batch, [field.name for field in attrs.fields(Batch) if field.name not in _NOT_ARRAYS], _NOT_ARRAYS
 )
 
 
@@ -42,6 +42,9 @@ class Buckets:
     def at_most(self, tokens: int) -> int:
         return max(itertools.takewhile(lambda size: size <= tokens, self._sizes()), default=self.smallest)
 
+    def at_least(self, tokens: int) -> int:
+        return next(size for size in self._sizes() if size >= tokens)
+
     def _sizes(self) -> Iterator[int]:
         size = self.smallest
         while True:
@@ -60,12 +63,18 @@ def _sequences(bucket: int) -> int:
 
 
 def stack(batches: Sequence[Batch], multiple: int) -> Batch:
-    """A round as one batch with a leading axis R, in the shape of its largest member."""
+    """A round as one batch with a leading axis R, in the shape of its largest member. Images stay behind."""
     tokens, targets, sequences = np.max([batch.sizes for batch in batches], axis=0).tolist()
     padded = [batch.padded(-(-tokens // multiple) * multiple, targets, sequences) for batch in batches]
     if any(batch.token_type_ids is not None for batch in padded):
         padded = [attrs.evolve(batch, token_type_ids=_types(batch)) for batch in padded]
+    if any(batch.image_tokens for batch in padded):
+        padded = [attrs.evolve(batch, images=(), image_tokens=_image_tokens(batch)) for batch in padded]
     return jax.tree.map(lambda *arrays: np.stack(arrays), *padded)  # type: ignore[no-any-return]
+
+
+def _image_tokens(batch: Batch) -> ImageTokens:
+    return batch.image_tokens or ImageTokens.of_text(batch.position_ids)
 
 
 def _types(batch: Batch) -> Any:

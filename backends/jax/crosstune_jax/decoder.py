@@ -1,17 +1,20 @@
 """The passes of batched sampling, padded to a few shapes. Each is one program, and is donated the cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from crosstune.backend import PAGE, Chooser, DecoderSizes, Draws, Pass, Tensor, Visits
+from crosstune.backend import PAGE, Chooser, DecoderSizes, Draws, Image, ImageTokens, Pass, Tensor, Visits
+from crosstune_jax.collator import Buckets
+from crosstune_jax.images import Encoded, Rows, at_tokens
 from crosstune_jax.models.cached import PAGED, Cache
 from crosstune_jax.programs import Programs
 from crosstune_jax.sharding import REPLICAS
 from crosstune_jax.step import Step
+from crosstune_jax.weight import Values
 
 
 class Shapes(NamedTuple):
@@ -24,16 +27,21 @@ class Shapes(NamedTuple):
 
 CPU_SHAPES = Shapes((1, 8, 16, 32, 48, 64), (64, 256), 32, 2**12)
 ACCELERATOR_SHAPES = Shapes((8, 64, 256), (256, 2048), 1024, 2**16)
+OVERLONG = Buckets(per_doubling=2)
+"""For a pass that goes on past the largest shape, to the end of an image."""
 
 
 class JaxDecoder:
     """Implements `crosstune.backend.Decoder`."""
 
-    def __init__(self, step: Step, programs: Programs) -> None:
+    def __init__(
+        self, step: Step, programs: Programs, encode: Callable[[Values, Sequence[Image]], Encoded]
+    ) -> None:
         state = step.state()
         self._step, self._programs, self._values = step, programs, state.trained | state.fixed
         self._shapes = CPU_SHAPES if step.platform == "cpu" else ACCELERATOR_SHAPES
         self._cache: Cache = {}
+        self._encode, self._latest = encode, Rows()
         self.replicas = math.prod(step.mesh.shape[axis] for axis in REPLICAS)
 
     @property
@@ -77,12 +85,12 @@ class JaxDecoder:
     def _extend(self, passes: Sequence[Pass], length: int, *, decoding: bool) -> jax.Array:
         longest = max(len(each.input_ids) for each in passes)
         buckets = self._shapes.replies if decoding else self._shapes.prefill_tokens
-        tokens = min(size for size in buckets if size >= longest)
+        tokens = next((size for size in buckets if size >= longest), OVERLONG.at_least(longest))
         by_shape = [self._chunked(each) for each in zip(*(step.visits for step in passes), strict=True)]
         counts, visits = zip(*by_shape, strict=True)
         padded = [
             step._replace(visits=()).padded(tokens, ())._replace(visits=own)
-            for step, own in zip(passes, zip(*visits, strict=True), strict=True)
+            for step, own in zip(self._alike(passes), zip(*visits, strict=True), strict=True)
         ]
         with self._programs.running():
             self._cache, logits = self._programs.extend(
@@ -92,8 +100,27 @@ class JaxDecoder:
                 np.array(counts, np.int32),
                 np.int32(length),
                 decoding,
+                self._features(passes, tokens),
             )
         return logits  # type: ignore[no-any-return]
+
+    def _alike(self, passes: Sequence[Pass]) -> list[Pass]:
+        """Without the images themselves, and all with `image_tokens` if the model would read any's."""
+        has_axes = self._step.model.architecture.rope_sections is not None
+        is_read = any(each.images or (has_axes and each.image_tokens) for each in passes)
+        seen = (
+            each.image_tokens or ImageTokens.of_text(each.position_ids) if is_read else None
+            for each in passes
+        )
+        return [each._replace(images=(), image_tokens=own) for each, own in zip(passes, seen, strict=True)]
+
+    def _features(self, passes: Sequence[Pass], tokens: int) -> jax.Array | None:
+        """An image's tiles may take several passes in a row, so the latest features stay."""
+        if not (images := [image for each in passes for image in each.images]):
+            return None
+        known = {image.key: self._latest[image.key] for image in images if image.key in self._latest}
+        self._latest = known | self._encode(self._values, [i for i in images if i.key not in known]).own
+        return self._programs.to_replicas(at_tokens(self._latest, passes, tokens))
 
     def _chunked(self, visits: Sequence[Visits]) -> tuple[int, list[Visits]]:
         """How many chunks are in use, and each replica's visits as a number that seldom changes."""

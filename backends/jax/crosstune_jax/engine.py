@@ -7,14 +7,26 @@ import jax
 import numpy as np
 
 from crosstune import UserError
-from crosstune.backend import Adapter, Batch, Budget, EngineOptions, Footprint, Tensor, Totals, check_room
+from crosstune.backend import (
+    Adapter,
+    Batch,
+    Budget,
+    EngineOptions,
+    Footprint,
+    Image,
+    Tensor,
+    Totals,
+    Vision,
+    check_room,
+)
 from crosstune_jax.collator import stack
 from crosstune_jax.cpu import tuning
 from crosstune_jax.decoder import JaxDecoder
-from crosstune_jax.generate import generate
+from crosstune_jax.generate import generate, with_keys
+from crosstune_jax.images import Encoded, Images, at_tokens, by_image
 from crosstune_jax.models.model import Model
 from crosstune_jax.programs import Programs, memory_errors
-from crosstune_jax.step import Counting, Step
+from crosstune_jax.step import Counting, Features, State, Step
 from crosstune_jax.tensors import to_devices
 from crosstune_jax.weight import Values
 
@@ -24,10 +36,14 @@ class JaxEngine:
 
     why_no_trees = None
 
-    def __init__(self, step: Step, options: EngineOptions, footprint: Footprint) -> None:
+    def __init__(
+        self, step: Step, options: EngineOptions, footprint: Footprint, vision: Vision | None = None
+    ) -> None:
         self.footprint, self._has_experts = footprint, bool(step.model.layers.experts())
         self._step, self._trained = step, step.model.trained()
         self._programs = Programs(step, options)
+        self.why_no_images = step.model.origin.why_no_images
+        self._images = Images(step, self._programs, vision) if vision and not self.why_no_images else None
         self._optimizer = self._programs.optimizer
         self._optimizer_state: Any = None
         self._gradients: Values | None = None
@@ -51,17 +67,17 @@ class JaxEngine:
         with self._programs.running():
             # If anything here fails, the step's gradients are gone, and the weights are those of the last.
             gradients, totals, self._gradients, self._totals = self._gradients, self._totals, None, []
-            batch = self._on_devices(batches)
+            gradients = gradients or self._first_gradients()
+            state, batch, encoded = self._inputs(batches, seed=seed, reference=True)
             counting = Counting(self._token_counts(batches, batch), balance) if self._has_experts else None
-            gradients, more = self._programs.accumulate(
-                gradients or self._first_gradients(),
-                self._step.state(),
-                batch,
-                *_scalars(scale, seed),
-                counting,
+            gradients, more, d_tokens = self._programs.accumulate(
+                gradients, state, batch, *_scalars(scale, seed), counting
             )
+            if d_tokens is not None and self._images:
+                d_features = by_image(np.asarray(d_tokens), batches)
+                gradients = self._images.pull(gradients, state.trained | state.fixed, encoded, d_features)
             if last:  # A device reports a failure late, and it must not seem to be the update's.
-                jax.block_until_ready(more)
+                jax.block_until_ready((more, gradients))
             self._gradients, self._totals = gradients, [*totals, more]
         return int(batch.input_ids.size)
 
@@ -69,10 +85,8 @@ class JaxEngine:
         if not self._has_experts:
             return None
         with self._programs.running():
-            batch = self._on_devices(batches)
-            return np.array(
-                self._programs.route(self._step.state(), batch, self._token_counts(batches, batch))
-            )
+            state, batch, _ = self._inputs(batches)
+            return np.array(self._programs.route(state, batch, self._token_counts(batches, batch)))
 
     def update(self, learning_rate: float) -> tuple[Totals, float]:
         with self._programs.running():
@@ -89,23 +103,28 @@ class JaxEngine:
 
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         with self._programs.running():
-            return jax.device_get(self._programs.evaluate(self._step.state(), self._on_devices(batches)))  # type: ignore[no-any-return]
+            state, batch, _ = self._inputs(batches, reference=True)
+            return jax.device_get(self._programs.evaluate(state, batch))  # type: ignore[no-any-return]
 
     def predict(self, batches: Sequence[Batch]) -> list[Tensor]:
         with self._programs.running():
-            return list(np.array(self._programs.predict(self._step.state(), self._on_devices(batches))))
+            state, batch, _ = self._inputs(batches)
+            return list(np.array(self._programs.predict(state, batch)))
 
-    def generate(self, prompt: Sequence[int], limit: int, choose: Callable[[Tensor], int]) -> Iterator[int]:
+    def generate(
+        self, prompt: Sequence[int], limit: int, choose: Callable[[Tensor], int], images: Sequence[Image] = ()
+    ) -> Iterator[int]:
         if self.native.lm_head is None:
             raise UserError("A classifier can't generate text. Use `crosstune predict`.")
-        self._check(np.array(prompt), len(prompt))
-        return generate(self.native.architecture, self.decoder(), prompt, limit, choose)
+        ids = with_keys(prompt, images)
+        self._check(np.array(ids), len(ids))
+        return generate(self.native.architecture, self.decoder(), ids, limit, choose, images)
 
     def why_no_decoder(self) -> None:
         """Every family has one."""
 
     def decoder(self) -> JaxDecoder:
-        return JaxDecoder(self._step, self._programs)
+        return JaxDecoder(self._step, self._programs, self._encode)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self.native.tensors()
@@ -141,10 +160,33 @@ class JaxEngine:
                 self._optimizer_state = self._optimizer.init(self._step.state().trained)
         return self._optimizer_state
 
-    def _on_devices(self, batches: Sequence[Batch]) -> Batch:
-        batch = stack(batches, self._step.multiple)
-        self._check(np.append(batch.input_ids, batch.target_ids), batch.position_ids.max() + 1)
-        return batch.map(self._programs.to_replicas)
+    def _inputs(
+        self, batches: Sequence[Batch], *, seed: int | None = None, reference: bool = False
+    ) -> tuple[State, Batch, Encoded]:
+        """A round on the devices, with its images' features. `reference`: the objective will be computed."""
+        state, batch, encoded = self._step.state(), stack(batches, self._step.multiple), Encoded()
+        text = batch.input_ids[batch.image_tokens.rows < 0] if batch.image_tokens else batch.input_ids
+        self._check(np.append(text, batch.target_ids), batch.position_ids.max() + 1)
+        if images := [image for each in batches for image in each.images]:
+            if self._step.others and self._step.objective.score_logits:
+                raise UserError(
+                    f"On jax, `{min(self._step.others)}` can't be given images. Use `--backend torch`."
+                )
+            reference = reference and self._step.objective.live_reference
+            encoded = self._encode(state.trained | state.fixed, images, seed=seed, reference=reference)
+            own, plain = (
+                self._programs.to_replicas(at_tokens(table, batches, batch.input_ids.shape[1]))
+                if table
+                else None
+                for table in (encoded.own, encoded.reference)
+            )
+            state = state._replace(features=Features(own, plain))
+        return state, batch.map(self._programs.to_replicas), encoded
+
+    def _encode(self, values: Values, images: Sequence[Image], **settings: Any) -> Encoded:
+        if self._images is None:
+            raise UserError(f"An image can't be used: {self.why_no_images}.")
+        return self._images.encode(values, images, **settings)
 
     def _token_counts(self, batches: Sequence[Batch], stacked: Batch) -> jax.Array:
         padded = [np.pad(b.token_counts(), (0, stacked.sizes[0] - b.sizes[0])) for b in batches]

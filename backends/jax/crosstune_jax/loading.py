@@ -11,8 +11,8 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from crosstune import UserError
-from crosstune.backend import ModelSpec, Tensor
-from crosstune_jax import lora
+from crosstune.backend import ModelSpec, Tensor, Vision
+from crosstune_jax import lora, towers
 from crosstune_jax.heads import HEADS
 from crosstune_jax.models.architecture import describe
 from crosstune_jax.models.blocks import named_blocks
@@ -44,7 +44,7 @@ def load_model(name_or_folder: str | Path, **overrides: Any) -> Model:
     return fill(model, spec)
 
 
-def outline(spec: ModelSpec, *, look_at_weights: bool = True) -> Model:
+def outline(spec: ModelSpec, vision: Vision | None = None, *, look_at_weights: bool = True) -> Model:
     """The model and its adapter with shapes for weights. Whatever can't be run is refused here."""
     # A class for text alone may read an image-and-text checkpoint, and its modules have other names.
     is_text_only = (spec.architecture or "").endswith("ForCausalLM")
@@ -59,6 +59,7 @@ def outline(spec: ModelSpec, *, look_at_weights: bool = True) -> Model:
     elif look_at_weights:
         model.origin.naming = naming_of(model.architecture, spec.stored)
         model.origin.stored = spec.stored if model.architecture.is_wrapped else {}
+    towers.attach(model, spec, vision, look_at_weights=look_at_weights)
     if spec.lora is not None:
         shapes, prefix = _shapes(model), model.architecture.prefix
         if isinstance(spec.native, Model):
@@ -75,7 +76,8 @@ def outline(spec: ModelSpec, *, look_at_weights: bool = True) -> Model:
 
 def place(model: Model, mesh: Mesh, frozen_dtype: Any, *, trains: bool = True) -> None:
     """Give each weight of an outline its sharding and its dtype, which is fp32 if it is trained."""
-    trained = model.trained() if trains else {}
+    # So is a frozen part that is saved again, which must come out as it went in.
+    trained = {name for name, weight in model.saved().items() if trains and not weight.label.is_buffer}
     for name, weight in weights(model).items():
         shape = weight.get_value().shape
         dtype = jnp.float32 if name in trained or weight.label.always_fp32 else frozen_dtype
@@ -91,12 +93,13 @@ def fill(model: Model, spec: ModelSpec) -> Model:
     held = {name: (weight, index) for weight in own for index, name in weight.label.tensors()}
 
     parts = model.architecture.parts
-    stored = {} if held else model.origin.naming.loaded(spec.stored)
+    stored = model.origin.naming.loaded(model.origin.stored if held else spec.stored)
+    of_images = _shapes(model.image_encoder) if model.image_encoder else {}
 
     def base(name: str) -> Tensor:
         if model.config.tie_word_embeddings and name == f"{parts.get('lm_head')}.weight":
             name = f"{parts['embed_tokens']}.weight"  # The adapter has parted the two, which start alike.
-        if name in stored:
+        if name in stored and (not held or (name not in held and name in of_images)):
             return spec.fitted(name, shapes[name], stored[name], prefix)
         if not held:
             return spec.tensor(name, shapes[name], prefix)
@@ -132,5 +135,5 @@ def _renew(own: nnx.Module, new: nnx.Module) -> None:
             setattr(own, name, nnx.data(value) if isinstance(value, nnx.Module | nnx.Variable) else value)
 
 
-def _shapes(model: Model) -> dict[str, tuple[int, ...]]:
+def _shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
     return {name: w.tensor_shape for w in weights(model).values() for _, name in w.label.tensors()}

@@ -26,6 +26,9 @@ def attach(model: Model, spec: ModelSpec, missing: Collection[str]) -> None:
     bare = [block for block in named_blocks(model) if isinstance(block, Router | ExpertLinear)]
     body = embedding.name.rpartition(".")[0]
     head = [name for name in blocks if not name.startswith(f"{model.architecture.prefix}.")]
+    encoder, frozen = model.image_encoder, model.origin.frozen
+    tower, projector = (encoder.tower_modules, [encoder.projector.name]) if encoder else ((), [])
+    trained_tower = [name for name in tower if name not in frozen]
     modules = Modules(
         tensors=[name for w in base.values() if not w.label.is_buffer for _, name in w.label.tensors()],
         linear=[
@@ -34,7 +37,8 @@ def attach(model: Model, spec: ModelSpec, missing: Collection[str]) -> None:
             for _, name in attrs.evolve(block.weight.label, name=block.name).tensors()
         ],
         parameters=_parameters(bare),
-        text_parts=sorted([body, *head]) if model.architecture.is_wrapped else None,
+        text_parts=sorted([body, *head, *trained_tower]) if model.architecture.is_wrapped else None,
+        projector=[name for name in projector if name not in frozen],
         embedding=embedding.name,
         output_layer=None if output is None else output.name,
         tied=tied,

@@ -16,17 +16,17 @@ FAMILY_FILES = {
     "phi3": ["phi3"],
     "qwen": ["qwen2", "qwen3", "qwen3_moe"],
     "qwen3_5": ["qwen3_5_text", "qwen3_5_moe_text"],
-    "wrappers": ["gemma3", "gemma4", "mistral3"],
+    "wrappers": ["gemma3", "gemma4", "idefics3", "mistral3", "qwen3_5"],
 }
 FAMILIES = {family: f"{file}:{family}" for file, families in FAMILY_FILES.items() for family in families}
-FAMILIES |= dict.fromkeys(["qwen3_5", "qwen3_5_moe"], "wrappers:wrapper")
+FAMILIES |= {"qwen3_5_moe": "wrappers:qwen3_5", "smolvlm": "wrappers:idefics3"}
 """Each `model_type`, and its function in `models.families`."""
 FIRST_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "smollm3", "gpt2"]
 FIRST_FAMILIES += ["bert", "roberta", "distilbert"]
 """Any other yields to a plugin's family of the same name, which may be older than ours."""
 
 FEATURES = ["tokens", "classes", "lora", "prefix_trees", "generation", "score_logits", "balance"]
-FEATURES += ["batched_sampling", "temperature"]
+FEATURES += ["batched_sampling", "temperature", "images"]
 
 ENTRIES = {
     "collator": {"default": "collator:Buckets"},

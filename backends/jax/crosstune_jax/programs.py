@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from crosstune.backend import Chooser, Draws, EngineOptions, Tensor
 from crosstune_jax.cpu import tuning
+from crosstune_jax.image_step import ImageStep
 from crosstune_jax.models.cached import empty_cache, extend
 from crosstune_jax.optimizer import Optimizer, shardings
 from crosstune_jax.sharding import REPLICAS
@@ -27,10 +28,19 @@ class Programs:
         # Small results are replicated, so that every process can read them.
         whole, gradients = NamedSharding(step.mesh, P()), shardings(self.optimizer.gradient_shapes)
         jit = partial(jax.jit, compiler_options=tuning.compiler_options(step.platform))
-        self.accumulate = jit(step.accumulate, donate_argnums=0, out_shardings=(gradients, whole))
+        self.accumulate = jit(step.accumulate, donate_argnums=0, out_shardings=(gradients, whole, whole))
         self.evaluate = jit(step.evaluate, out_shardings=whole)
         self.predict = jit(step.predict, out_shardings=whole)
         self.route = jit(step.route, out_shardings=whole)
+        images, encoder = ImageStep(step), step.model.image_encoder
+        of_images = {
+            n: gradients[n]
+            for n, w in step.model.trained().items()
+            if encoder and w.label.is_in(encoder.modules)
+        }
+        self.tower = jit(images.tower, static_argnums=3, out_shardings=self.by_replica)
+        self.project = jit(images.project, static_argnums=3, out_shardings=whole)
+        self.pull = jit(images.pull, donate_argnums=0, out_shardings=of_images)
         self.empty_cache = jax.jit(partial(empty_cache, step.model, step.dtype), static_argnums=(0, 1, 2))
         self.extend = jit(
             partial(extend, step.model, step.mesh, step.dtype), donate_argnums=1, static_argnums=5

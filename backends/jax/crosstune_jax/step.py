@@ -21,11 +21,22 @@ from crosstune_jax.sharding import DATA
 from crosstune_jax.weight import Values, bind, weights
 
 
+class Features(NamedTuple):
+    """What the tokens of a round's images have in place of an embedding, each [R, T, width]."""
+
+    own: Array | None = None
+    reference: Array | None = None
+    """With the adapter off, where that differs."""
+
+
 class State(NamedTuple):
+    """What a program reads beside its batch."""
+
     trained: Values
     fixed: Values
     others: dict[str, Values]
     """The weights of each frozen model."""
+    features: Features = Features()
 
 
 class Counting(NamedTuple):
@@ -61,6 +72,11 @@ class Step:
     def platform(self) -> str:
         return str(self.mesh.devices.flat[0].platform)
 
+    @property
+    def trains_on_images(self) -> bool:
+        encoder, trained = self.model.image_encoder, self.model.trained().values()
+        return encoder is not None and any(weight.label.is_in(encoder.modules) for weight in trained)
+
     def state(self) -> State:
         trained = _values(self.model.trained())
         fixed = {name: value for name, value in _values(weights(self.model)).items() if name not in trained}
@@ -74,8 +90,11 @@ class Step:
         scale: Array,
         seed: Array,
         counting: Counting | None = None,
-    ) -> tuple[Values, Totals]:
-        """`gradients` have a leading `data` axis. Each copy of the model adds to its own until the update."""
+    ) -> tuple[Values, Totals, Array | None]:
+        """`gradients` have a leading `data` axis. Each copy of the model adds to its own until the update.
+
+        The last result is the gradient of the features, if there are some and what made them trains.
+        """
 
         def local(
             gradients: Values, batch: Batch, seeds: Array, state: State, scale: Array, counting: Any
@@ -88,15 +107,17 @@ class Step:
         if (copies := self.mesh.shape[DATA]) > 1:
             # A TPU kernel runs only where no axis is left to the compiler, even one of size 1.
             manual = {axis for axis, size in self.mesh.shape.items() if axis == DATA or size == 1}
-            specs = (P(DATA), P(DATA), P(DATA), P(), P(), Counting(P(DATA), P()) if counting else None)  # type: ignore[arg-type]
+            of_state = State(P(), P(), P(), P(DATA))  # type: ignore[arg-type]
+            specs = (P(DATA), P(DATA), P(DATA), of_state, P(), Counting(P(DATA), P()) if counting else None)  # type: ignore[arg-type]
             local = jax.shard_map(
                 local, in_specs=specs, out_specs=P(DATA), axis_names=manual, check_vma=False
             )
         seeds = jax.random.split(
             jax.random.wrap_key_data(seed, impl=tuning.random_generator(self.mesh)), copies
         )
-        gradients, totals = local(gradients, batch, seeds, state, scale, counting)
-        return gradients, jax.tree.map(lambda array: array.sum(0), totals)
+        (gradients, d_features), totals = local(gradients, batch, seeds, state, scale, counting)
+        d_features = None if d_features is None else jax.lax.collapse(d_features, 0, 2)
+        return gradients, jax.tree.map(lambda array: array.sum(0), totals), d_features
 
     def evaluate(self, state: State, batch: Batch) -> Totals:
         return self._totals(
@@ -109,7 +130,9 @@ class Step:
 
     def route(self, state: State, batch: Batch, token_counts: Array) -> Array:
         model = bind(self.model, state.trained | state.fixed).with_copies()
-        return model.routed_body(_tokens(batch), token_counts, Mode(dtype=self.dtype))[1].tokens
+        return model.routed_body(_tokens(batch, state.features.own), token_counts, Mode(dtype=self.dtype))[
+            1
+        ].tokens
 
     def _accumulate(
         self,
@@ -119,7 +142,7 @@ class Step:
         scale: Array,
         seed: Array,
         counting: Counting | None,
-    ) -> tuple[Values, Totals]:
+    ) -> tuple[tuple[Values, Array | None], Totals]:
         mode = Mode(dtype=self.dtype, seed=seed, recompute=self.budget.checkpoints(batch.sizes[0]))
         reference = self._reference(state, batch)
 
@@ -127,18 +150,20 @@ class Step:
             totals = self._totals(batch, produced | reference)
             return scale * totals["loss"], totals
 
-        def body(trained: Values) -> tuple[tuple[Array, Totals], Totals]:
+        def body(varied: tuple[Values, Array | None]) -> tuple[tuple[Array, Totals], Totals]:
             """The head's states and the routers' loss, if any, and apart from those the experts' load."""
-            model = bind(self.model, trained | state.fixed)
+            model = bind(self.model, varied[0] | state.fixed)
+            features = state.features.own if varied[1] is None else varied[1]
             if counting is None:
-                return (self._states(model, batch, mode), {}), {}
+                return (self._states(model, batch, features, mode), {}), {}
             model = model.with_copies()
-            hidden, routing = model.routed_body(_tokens(batch), counting.token_counts, mode)
+            hidden, routing = model.routed_body(_tokens(batch, features), counting.token_counts, mode)
             balance = counting.balance
             losses = {} if balance is None else {"aux_loss": (routing.probabilities * balance).sum()}
             return (self.head.states(model, hidden, batch, mode), losses), {EXPERT_TOKENS: routing.tokens}
 
-        outputs, pull, load = jax.vjp(body, state.trained, has_aux=True)
+        varied = state.features.own if self.trains_on_images else None
+        outputs, pull, load = jax.vjp(body, (state.trained, varied), has_aux=True)
         states, losses = outputs
         inputs = self._head_inputs(state, batch, states, mode.fork())
         d_states, gradients, totals = self.head.backward(
@@ -146,17 +171,20 @@ class Step:
         )
         totals = totals | losses | load | {"loss": sum(losses.values(), totals["loss"])}
         cotangents = d_states, dict.fromkeys(losses, scale)
+        sums = gradients, jax.tree.map(jnp.zeros_like, varied)
         if self.model.origin.adapter is not None:
-            return jax.tree.map(jnp.add, gradients, pull(cotangents)[0]), totals
+            return jax.tree.map(jnp.add, sums, pull(cotangents)[0]), totals
         # Through references each layer adds its gradient in place, and no second copy of them all is made.
         # This is right only while every stack goes into `scan` as it is: jax 0.10 confuses the order of the
         # gradients if some were computed from others, as an adapter's copies are.
-        references = jax.tree.map(jax.new_ref, gradients)
+        references = jax.tree.map(jax.new_ref, sums)
         pull.with_refs(references)(cotangents)  # type: ignore[attr-defined]
         return jax.tree.map(jax.freeze, references), totals
 
     def _forward(self, state: State, batch: Batch, mode: Mode) -> Produced:
-        states = self._states(bind(self.model, state.trained | state.fixed), batch, mode)
+        own, reference = state.features
+        features = own if mode.adapter or reference is None else reference
+        states = self._states(bind(self.model, state.trained | state.fixed), batch, features, mode)
         return self.head.forward(self._head_inputs(state, batch, states, mode))
 
     def _reference(self, state: State, batch: Batch) -> Produced:
@@ -165,9 +193,9 @@ class Step:
         base_model = Mode(dtype=self.dtype, adapter=False)
         return {"reference_logprobs": self._forward(state, batch, base_model)["logprobs"]}
 
-    def _states(self, model: Model, batch: Batch, mode: Mode) -> Array:
+    def _states(self, model: Model, batch: Batch, features: Array | None, mode: Mode) -> Array:
         model = model.with_copies() if mode.adapter else model
-        return self.head.states(model, model.body(_tokens(batch), mode), batch, mode)
+        return self.head.states(model, model.body(_tokens(batch, features), mode), batch, mode)
 
     def _head_inputs(self, state: State, batch: Batch, states: Array, mode: Mode) -> HeadInputs:
         score = self.objective.score_logits if mode.adapter else None
@@ -194,8 +222,10 @@ class Step:
         return {name: total.sum(0) for name, total in jax.vmap(one)(batch, produced).items()}
 
 
-def _tokens(batch: Batch) -> Tokens:
-    return Tokens(batch.input_ids, batch.position_ids, batch.ends, batch.token_type_ids)
+def _tokens(batch: Batch, features: Array | None = None) -> Tokens:
+    return Tokens(
+        batch.input_ids, batch.position_ids, batch.ends, batch.token_type_ids, batch.image_tokens, features
+    )
 
 
 def _values(named: Mapping[str, Any]) -> Values:

@@ -1,7 +1,7 @@
 """A parameter that knows its name in transformers, so that no table of names is needed."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import attrs
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+
+from crosstune.backend import ADAPTER_PREFIX
 
 M = TypeVar("M", bound=nnx.Module)
 Values = dict[str, Array]
@@ -46,6 +48,10 @@ class Label:
     """Even when it is frozen under `precision: bf16`."""
     is_buffer: bool = False
     """It is stored with the weights, and never trained."""
+
+    def is_in(self, modules: Collection[str]) -> bool:
+        """Whether one of these modules has the weight, as its own or as its part of an adapter."""
+        return self.name.removeprefix(ADAPTER_PREFIX).startswith(tuple(f"{module}." for module in modules))
 
     def tensors(self) -> Iterator[tuple[Index, str]]:
         """Each tensor's index in the stack, and its name."""

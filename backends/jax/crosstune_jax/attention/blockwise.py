@@ -4,7 +4,7 @@ How many pairs there are is known only at run time, and such a loop can't be dif
 pass is written out. It follows FlashAttention: keep each query's log-sum-exp, and compute the scores again.
 """
 
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import attrs
@@ -23,6 +23,7 @@ from crosstune_jax.attention.kernel import (
     soft_cap,
     with_sinks,
 )
+from crosstune_jax.cpu.tuning import row_max
 from crosstune_jax.mode import keep
 
 _einsum = partial(jnp.einsum, preferred_element_type=jnp.float32)
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     """[blocks, blocks] For each block of queries, the blocks of keys that it needs come first."""
     counts: Array
     """[blocks] How many those are."""
+    ahead: Array | None = None
 
 
 @attrs.frozen
@@ -44,8 +46,9 @@ class Blockwise:
     def why_not(self, platform: str) -> str | None:
         return None
 
-    def plan(self, scope: Scope) -> Plan:
-        return Plan(scope, *listed(live_blocks(scope, self.multiple, self.architecture.causal)))
+    def plan(self, scope: Scope, ahead: Array | None = None) -> Plan:
+        """Only this kernel takes `ahead` [T]: how many of the tokens after each it sees too."""
+        return Plan(scope, *listed(live_blocks(scope, self.multiple, self.architecture.causal, ahead)), ahead)
 
     def __call__(
         self, q: Array, k: Array, v: Array, plan: Plan, key: Array | None, sinks: Array | None = None
@@ -63,16 +66,17 @@ class Blockwise:
         out = out.reshape(blocks, kv_heads, -1, self.multiple, size).transpose(0, 3, 1, 2, 4)
         return out.reshape(q.shape)
 
-    def scores(self, q: Array, k: Array, scope: Scope, i: Array, j: Array) -> Array:
+    def scores(self, q: Array, k: Array, plan: Plan, i: Array, j: Array) -> Array:
         """[kv_heads, rows, block] Of the queries of block `i` for the keys of `j`, capped and masked."""
-        block = self.multiple
+        block, scope = self.multiple, plan.scope
 
         def part(index: Array, shape: tuple[int, int]) -> tuple[Array, Scope]:
             ends, positions = (x.reshape(-1, *shape)[index] for x in (scope.ends, scope.positions))
             return index * block + jnp.arange(block).reshape(shape), Scope(ends, positions, scope.window)
 
         (queries, q_scope), (keys, k_scope) = part(i, (block, 1)), part(j, (1, block))
-        seen = sees(queries, keys, q_scope, k_scope, self.architecture.causal)
+        ahead = None if plan.ahead is None else plan.ahead.reshape(-1, block, 1)[i]
+        seen = sees(queries, keys, q_scope, k_scope, self.architecture.causal, ahead)
         scores = soft_cap(_einsum("hqd,hkd->hqk", q, k), self.architecture.attention_cap)
         return jnp.where(jnp.tile(seen, (q.shape[1] // block, 1)), scores, MASKED)
 
@@ -93,8 +97,8 @@ def _forward(
 
         def add_keys(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (out, peak, total), j = state, plan.key_blocks[i, turn]
-            scores = kernel.scores(q, k[j], plan.scope, i, j)
-            higher = jnp.maximum(peak, _row_max(scores))
+            scores = kernel.scores(q, k[j], plan, i, j)
+            higher = jnp.maximum(peak, row_max(scores))
             weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
             dropped = (weights * kernel.dropout(key, i, j, weights.shape)).astype(v.dtype)
             out = fade * out + _einsum("hqk,hkd->hqd", dropped, v[j])
@@ -121,7 +125,7 @@ def _backward(kernel: Blockwise, saved: Any, d_out: Array) -> tuple[Array | None
 
         def add_keys(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (d_q, d_k, d_v), j = state, plan.key_blocks[i, turn]
-            scores = kernel.scores(q, k[j], plan.scope, i, j)
+            scores = kernel.scores(q, k[j], plan, i, j)
             weights = jnp.exp(scores - normaliser[..., None])
             dropout = kernel.dropout(key, i, j, scores.shape)
             d_scores = weights * (dropout * _einsum("hqd,hkd->hqk", d_out, v[j]) - mean[..., None])
@@ -149,11 +153,6 @@ def _backward(kernel: Blockwise, saved: Any, d_out: Array) -> tuple[Array | None
         None,
         None,
     )
-
-
-def _row_max(scores: Array) -> Array:
-    """On a CPU, XLA vectorises the maximum of two arrays, but not the maximum along a row."""
-    return reduce(jnp.maximum, jnp.split(scores, 8, axis=-1)).max(-1, keepdims=True)
 
 
 def _add_at(array: Array, index: Array, value: Array) -> Array:

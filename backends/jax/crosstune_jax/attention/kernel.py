@@ -103,14 +103,17 @@ def sink_gradients(sinks: Array | None, normalisers: Array, means: Array) -> Arr
     return None if sinks is None else -jnp.exp(sinks - normalisers) * means
 
 
-def sees(q: Array, k: Array, q_scope: Scope, k_scope: Scope, causal: bool) -> Array:
+def sees(
+    q: Array, k: Array, q_scope: Scope, k_scope: Scope, causal: bool, ahead: Array | None = None
+) -> Array:
     """Whether the tokens stored at `q` see those stored at `k`. The scopes are theirs; all broadcast."""
     if not causal:
         return q_scope.ends == k_scope.ends
-    return (k <= q) & (q < k_scope.ends) & (q_scope.positions - k_scope.positions < q_scope.window)
+    last = q if ahead is None else q + ahead
+    return (k <= last) & (q < k_scope.ends) & (q_scope.positions - k_scope.positions < q_scope.window)
 
 
-def live_blocks(scope: Scope, size: int, causal: bool) -> Array:
+def live_blocks(scope: Scope, size: int, causal: bool, ahead: Array | None = None) -> Array:
     """[T / size, T / size] False where no query of one block sees any key of another."""
     ends, positions = scope.ends.reshape(-1, size), scope.positions.reshape(-1, size)
     starts = jnp.arange(len(ends)) * size
@@ -118,7 +121,8 @@ def live_blocks(scope: Scope, size: int, causal: bool) -> Array:
     if not causal:
         return reaches & reaches.T
     near = positions.min(1)[:, None] - positions.max(1) < scope.window
-    return (starts <= starts[:, None]) & reaches & near
+    last = starts if ahead is None else (jnp.arange(len(ahead)) + ahead).reshape(-1, size).max(1)
+    return (starts <= last[:, None]) & reaches & near
 
 
 def listed(live: Array) -> tuple[Array, Array]:

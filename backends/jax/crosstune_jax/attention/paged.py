@@ -39,6 +39,7 @@ def paged_attention(
     layer: Array,
     window: Array,
     cap: float | None,
+    whole_images: bool = False,
 ) -> Array:
     """Scaled queries [T, group, size] of one key head, with its pools and `sinks` [group] -> the same shape.
 
@@ -49,7 +50,7 @@ def paged_attention(
         chunk = Visits._make(each[index] for each in all_chunks)
         k, v = (pool[layer, chunk.pages].reshape(*chunk.key_positions.shape, -1) for pool in (keys, values))
         scores = jnp.einsum("nqgd,nkd->nqgk", q[chunk.queries], k, preferred_element_type=jnp.float32)
-        scores = jnp.where(chunk.sees(window)[:, :, None], soft_cap(scores, cap), 2 * MASKED)
+        scores = jnp.where(chunk.sees(window, whole_images)[:, :, None], soft_cap(scores, cap), 2 * MASKED)
         peak = before.peak.at[chunk.queries].max(scores.max(-1, keepdims=True))
         weights, rescale = jnp.exp(scores - peak[chunk.queries]), jnp.exp(before.peak - peak)
         mixed = jnp.einsum("nqgk,nkd->nqgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)

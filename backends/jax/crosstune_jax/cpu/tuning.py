@@ -1,10 +1,12 @@
 """When each piece of CPU tuning applies. On any other device, jax's defaults stand."""
 
 import contextlib
+import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, reduce
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -32,6 +34,18 @@ def has_few_rows(mesh: Mesh, rows: int) -> bool:
 def weight_first(rows: jax.Array, matrix: jax.Array) -> jax.Array:
     """`rows @ matrix.T`. XLA repacks the right side of a product, and the barriers keep `matrix` left."""
     return jax.lax.optimization_barrier(matrix @ jax.lax.optimization_barrier(rows.T)).T  # type: ignore[no-any-return]
+
+
+def traces_for_cpu() -> bool:
+    """Whether the program that is being traced will run on CPUs."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return bool((jax.default_backend() if device is None else device.device_kind) == "cpu")
+
+
+def row_max(scores: jax.Array) -> jax.Array:
+    """On a CPU, XLA vectorises the maximum of two arrays, but not the maximum along a row."""
+    parts = jnp.split(scores, math.gcd(scores.shape[-1], 8), axis=-1)
+    return reduce(jnp.maximum, parts).max(-1, keepdims=True)
 
 
 def _is_one_cpu(mesh: Mesh) -> bool:

@@ -110,6 +110,12 @@ class Architecture:
     """A block that makes an input for each layer from the tokens. It is built from this architecture."""
     placeholder_ids: tuple[int, ...] = ()
     """Tokens that stand for an image or a sound, and are read as `padding_id`."""
+    image_encoder: Blueprint | None = None
+    """The tower and the projector. They are built from `config`."""
+    sees_whole_images: bool = False
+    """A token of an image also sees the later ones of that image."""
+    rope_sections: tuple[int, ...] | None = None
+    """For multi-axis RoPE, how many pairs turn with time, with height and with width. They interleave."""
     saved_body: str | None = None
     """The name under which transformers saves the language model's body, if that isn't its module's."""
     saves_each_expert: bool = False

@@ -45,7 +45,12 @@ class Cached(Context):
 
         window = jnp.array([kind.window or NO_WINDOW for kind in a.kinds])[self.index]
         one_head = partial(
-            paged_attention, chunks=self.chunks, layer=layer, window=window, cap=a.attention_cap
+            paged_attention,
+            chunks=self.chunks,
+            layer=layer,
+            window=window,
+            cap=a.attention_cap,
+            whole_images=a.sees_whole_images and self.step.image_tokens is not None,
         )
         all_heads = jax.vmap(jax.vmap(one_head, (1, 0, 0, 0, None), 1), (0, 0, 0, None, 0))
         sinks = (jnp.full(a.heads, MASKED) if sinks is None else sinks).reshape(kv_heads, -1)
@@ -109,6 +114,7 @@ def extend(
     chunks: Array,
     length: Array,
     decoding: bool,
+    features: Array | None = None,
 ) -> tuple[Cache, Array | None]:
     """Store the pass's tokens, and if `decoding` give their logits [R, T, V]. Some RoPEs read `length`."""
     model, positions = bind(model, values).with_copies(), step.position_ids
@@ -116,12 +122,15 @@ def extend(
     context = Cached(
         architecture=model.architecture,
         positions=positions,
-        rotations=rotations(model.architecture, positions, jnp.full(positions.shape, length)),
+        rotations=rotations(
+            model.architecture, positions, jnp.full(positions.shape, length), step.image_tokens
+        ),
         carried={"cache": cache},
         step=step,
         chunks=chunks,
         decoding=decoding,
     )
-    x = model.run_layers(Tokens(step.input_ids, positions, positions), context, mode)
+    tokens = Tokens(step.input_ids, positions, positions, images=step.image_tokens, features=features)
+    x = model.run_layers(tokens, context, mode)
     logits = model.logits(through(model.norm, x, mode), mode) if decoding else None
     return context.carried["cache"], logits

@@ -3,6 +3,7 @@
 A mixer is written once against `Context`. Training gives it a flat batch, and sampling a cache.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from crosstune.backend import ImageTokens
+from crosstune_jax.attention.blockwise import Blockwise
 from crosstune_jax.attention.kernel import NO_WINDOW, Kernel, Scope, attend
 from crosstune_jax.mode import Mode
 from crosstune_jax.models.architecture import Architecture, LayerKind
@@ -83,15 +86,27 @@ class FlatBatch(Context):
     delta_plan: delta_rule.Plan
 
     @classmethod
-    def of(cls, architecture: Architecture, kernel: Kernel, positions: Array, ends: Array) -> "FlatBatch":
+    def of(
+        cls,
+        architecture: Architecture,
+        kernel: Kernel,
+        positions: Array,
+        ends: Array,
+        images: ImageTokens | None = None,
+    ) -> "FlatBatch":
+        ahead = [images.ahead] if images and architecture.sees_whole_images else []
+        if ahead and type(kernel) is not Blockwise:  # No other kernel can see ahead.
+            kernel = Blockwise(architecture, math.gcd(ends.shape[1], 128))
+
         def plan(window: int | None) -> Any:
-            return jax.vmap(kernel.plan)(Scope(ends, positions, jnp.full(len(ends), window or NO_WINDOW)))
+            scope = Scope(ends, positions, jnp.full(len(ends), window or NO_WINDOW))
+            return jax.vmap(kernel.plan)(scope, *ahead)
 
         links = jax.vmap(parents)(positions)
         return cls(
             architecture=architecture,
             positions=positions,
-            rotations=rotations(architecture, positions, _root_lengths(positions)),
+            rotations=rotations(architecture, positions, _root_lengths(positions), images),
             kernel=kernel,
             attention_plans={w: plan(w) for w in dict.fromkeys(kind.window for kind in architecture.kinds)},
             parents=links,
@@ -113,8 +128,14 @@ class FlatBatch(Context):
         return row_by_row(one, (q, k, v, log_decay, beta), self.delta_plan)
 
 
-def rotations(architecture: Architecture, positions: Array, lengths: Array) -> dict[Rope, Rotation]:
+def rotations(
+    architecture: Architecture, positions: Array, lengths: Array, images: ImageTokens | None = None
+) -> dict[Rope, Rotation]:
     ropes = dict.fromkeys(kind.rope for kind in architecture.kinds)
+    if images and (sections := architecture.rope_sections):
+        return {
+            rope: rope.multi_axis_rotation(images.rope_positions, lengths, sections) for rope in ropes if rope
+        }
     return {rope: rope.rotation(positions, lengths) for rope in ropes if rope}
 
 

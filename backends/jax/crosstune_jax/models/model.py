@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from crosstune.backend import ADAPTER_PREFIX, Adapter, Tensor, write_weights
+from crosstune.backend import ADAPTER_PREFIX, Adapter, ImageTokens, Tensor, write_weights
 from crosstune_jax.attention.blockwise import Blockwise
 from crosstune_jax.attention.kernel import Kernel, soft_cap
 from crosstune_jax.mode import Mode
@@ -24,6 +24,7 @@ from crosstune_jax.models.context import Context, FlatBatch, roots
 from crosstune_jax.models.experts import Routing
 from crosstune_jax.models.naming import Naming
 from crosstune_jax.models.runs import Layers
+from crosstune_jax.models.vision.encoder import ImageEncoder
 from crosstune_jax.tensors import to_host
 from crosstune_jax.weight import Weight, bind, weights
 
@@ -35,6 +36,9 @@ class Tokens(NamedTuple):
     position_ids: Array
     ends: Array
     token_type_ids: Array | None = None
+    images: ImageTokens | None = None
+    features: Array | None = None
+    """[R, T, width] What the tokens of images have in place of an embedding."""
 
 
 @attrs.define(eq=False)
@@ -46,6 +50,9 @@ class Origin:
     naming: Naming = attrs.Factory(Naming)
     stored: Mapping[str, Tensor] = attrs.Factory(dict)
     """The checkpoint's tensors, which are read on demand, if it has parts that the model doesn't hold."""
+    frozen: tuple[str, ...] = ()
+    """Modules of the tower and the projector that are loaded, and in which nothing trains."""
+    why_no_images: str | None = "the model was loaded for text alone"
 
 
 class HeadLayers(Protocol):
@@ -94,6 +101,7 @@ class Model(nnx.Module):
             setattr(self, part, nnx.data(layer))
         if self.lm_head is not None and a.config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
+        self.image_encoder: ImageEncoder | None = nnx.data(None)
         self.copies: nnx.List[Weight] = nnx.List()
         """An adapter's trained copies of whole weights. The originals stay, for the reference model."""
 
@@ -155,7 +163,8 @@ class Model(nnx.Module):
         return {name: w for name, w in weights(self).items() if w.label.in_adapter == adapted}
 
     def trained(self) -> dict[str, Weight]:
-        return {name: weight for name, weight in self.saved().items() if not weight.label.is_buffer}
+        saved, frozen = self.saved().items(), self.origin.frozen
+        return {name: w for name, w in saved if not w.label.is_buffer and not w.label.is_in(frozen)}
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Of the saved weights, under the names and in the layouts of the checkpoint."""
@@ -176,14 +185,16 @@ class Model(nnx.Module):
 
     def body(self, tokens: Tokens, mode: Mode) -> Array:
         """The last hidden states [R, T, width]."""
-        context = FlatBatch.of(self.architecture, self.kernel, tokens.position_ids, tokens.ends)
+        context = FlatBatch.of(
+            self.architecture, self.kernel, tokens.position_ids, tokens.ends, tokens.images
+        )
         return through(self.norm, self.run_layers(tokens, context, mode), mode)
 
     def routed_body(self, tokens: Tokens, token_counts: Array, mode: Mode) -> tuple[Array, Routing]:
         """`body` for a model with experts, and what its routers did. `token_counts` is [R, T]."""
         a, experts = self.architecture, self.layers.experts()
-        context, count = FlatBatch.of(a, self.kernel, tokens.position_ids, tokens.ends), max(experts.values())
-        context.token_counts = token_counts
+        context = FlatBatch.of(a, self.kernel, tokens.position_ids, tokens.ends, tokens.images)
+        context.token_counts, count = token_counts, max(experts.values())
         context.carried["routing"] = Routing(jnp.zeros((a.depth, count)), jnp.zeros(count))
         hidden = through(self.norm, self.run_layers(tokens, context, mode), mode)
         chosen, probabilities = context.carried["routing"]
@@ -201,8 +212,10 @@ class Model(nnx.Module):
         return self.layers(x, context, mode)
 
     def embed(self, tokens: Tokens, mode: Mode) -> Array:
-        a, (ids, positions, _, types) = self.architecture, tokens
+        a, (ids, positions, _, types, images, features) = self.architecture, tokens
         x = self.embed_tokens(ids, mode)
+        if images is not None and features is not None:
+            x = jnp.where(images.rows[..., None] >= 0, features, x)
         if self.embed_types is not None:
             x += self.embed_types(jnp.zeros_like(ids) if types is None else types, mode)
         elif a.types_are_tokens and types is not None:

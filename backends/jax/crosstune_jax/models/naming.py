@@ -15,7 +15,7 @@ from crosstune import UserError
 from crosstune.backend import ADAPTER_PREFIX, Tensor
 from crosstune_jax.models.architecture import Architecture
 
-BODIES = ("model.language_model", "language_model.model", "language_model", "model")
+BODIES = ("model.language_model", "language_model.model", "language_model", "model.text_model", "model")
 """Where checkpoints keep the body of a language model."""
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # What follows a weight's name is a slot of the optimiser.
@@ -26,14 +26,24 @@ _APART = re.compile(r"(.*\.experts)\.\d+\.(gate_proj|up_proj|down_proj)\.weight(
 @attrs.frozen(kw_only=True, eq=False)
 class Naming:
     prefixes: Mapping[str, str] = attrs.Factory(dict)
-    """The body's and the output layer's prefixes in the model -> in the checkpoint."""
+    """The prefixes of the body, the output layer and any loaded tower in the model -> in the checkpoint."""
     each_expert: bool = False
 
     def renamed(self, name: str) -> str:
         return _with_prefix(name, self.prefixes)
 
+    def with_modules(self, modules: Iterable[str], stored: Collection[str]) -> "Naming":
+        """With the prefixes of a tower and a projector, which older checkpoints spell in other ways."""
+        found = {}
+        for own in modules:
+            outer = own, own.removeprefix("model.")
+            spellings = (f"{each}.{inner}" for inner in ("vision_model.", "") for each in outer)
+            in_use = (each for each in spellings if any(name.startswith(each) for name in stored))
+            found[f"{own}."] = next(in_use, f"{own}.")
+        return attrs.evolve(self, prefixes={**found, **self.prefixes})
+
     def is_beside_text(self, stored_name: str) -> bool:
-        """Whether a stored tensor is of a tower, a projector or another part that text never reaches."""
+        """Whether a stored tensor is of a part that isn't loaded, such as a tower that text never reaches."""
         return not stored_name.startswith((*self.prefixes.values(), "score."))
 
     def stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

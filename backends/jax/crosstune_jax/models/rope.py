@@ -1,7 +1,7 @@
 """Rotary position embeddings, with each scaling that transformers has."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -39,6 +39,13 @@ class Rope:
         frequencies, gain = SCALINGS[self.settings["rope_type"]](self, lengths[..., None])
         angles = positions[..., None].astype(jnp.float32) * jnp.asarray(frequencies, jnp.float32)
         return gain * jnp.cos(angles), gain * jnp.sin(angles)
+
+    def multi_axis_rotation(self, positions: Array, lengths: Array, sections: Sequence[int]) -> Rotation:
+        """For `positions` [R, T, 3]. Pairs take the axes in turn, and time for one that is used up."""
+        cos, sin = self.rotation(positions, lengths[..., None])
+        pairs = np.arange(cos.shape[-1])
+        axes = np.where(pairs // 3 < np.array(sections)[pairs % 3], pairs % 3, 0)
+        return cos[:, :, axes, pairs], sin[:, :, axes, pairs]
 
 
 def rotate(x: Array, rotation: Rotation | None) -> Array:
