@@ -1,6 +1,6 @@
 """Training speed and memory, side by side with TRL or transformers.
 
-    python benchmarks/train.py DATA gsm8k lora tools dpo grpo grpo-tools images images-shared images-again banking77
+    python benchmarks/train.py DATA gsm8k lora tools dpo grpo grpo-tools images images-shared banking77
 
 DATA is the folder of public datasets that docs/performance.md lists. The contestants take turns, step by
 step, each in its own process, on the same rows, in fp32. crosstune runs with its default settings and a peer

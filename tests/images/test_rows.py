@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from transformers.image_utils import load_image
 
-from crosstune import UserError, api
+from crosstune import SFTConfig, SFTTrainer, UserError, api, read_messages
 from crosstune.backend.vision import KeptFeatures
 from crosstune.data.images import files
 from crosstune.data.stats import counts
@@ -178,6 +178,26 @@ def test_a_text_model_refuses_images_unless_they_are_ignored(tiny):
         sequences(make(said("What?"))),
     )
     assert ignored.input_ids.tolist() == plain.input_ids.tolist()
+
+
+def test_a_tools_image_stays_with_its_result():
+    result = {
+        "type": "tool_result",
+        "content": [{"type": "image", "source": {"type": "base64", "data": BASE64}}],
+    }
+    (message,) = read_messages([{"role": "user", "content": [result]}])
+    assert (message["role"], message["content"]) == ("tool", "<image>")
+    assert list(map(files.source_of, message["images"])) == [CAT]
+
+
+def test_a_column_that_the_user_reads_as_text_is_no_image(vlm, tiny):
+    for model in (tiny, vlm("qwen3_5")):
+        config = SFTConfig(model=model, dataset=[{"image": "A door"}])
+        trainer = SFTTrainer(config, formatting_func=lambda row: said(row["image"])["messages"])
+        assert plan_for(trainer, None).vision is None
+    config = SFTConfig(model=vlm("qwen3_5"), dataset=[{"image": URL}])
+    passing_on = SFTTrainer(config, formatting_func=lambda row: said("What?", image=row["image"]))
+    assert sequences(plan_for(passing_on, None))[0].images
 
 
 def test_urls_are_fetched_on_request(planned, tmp_path):

@@ -82,10 +82,10 @@ class Body:
         # Setting it on a config sets it on those inside too.
         inner = filter(None, (getattr(config, name, None) for name in config.sub_configs))
         own = [(each, each._attn_implementation) for each in (config, *inner)]
+        towers_own = self.tower and config.vision_config._attn_implementation
         config._attn_implementation = IMPLEMENTATION
-        for each, name in own:
-            if each is getattr(config, "vision_config", None):
-                each._attn_implementation = name
+        if self.tower:
+            config.vision_config._attn_implementation = towers_own
         try:
             yield
         finally:

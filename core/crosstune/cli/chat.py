@@ -47,9 +47,8 @@ def command(arguments: Sequence[str]) -> None:
             "with `crosstune generate`."
         )
     learner, at_terminal = Learner(plan, devices), sys.stdin.isatty()
-    opening: list[dict[str, Any]]
-    opening = history = [] if own.system is None else [{"role": "system", "content": own.system}]
-    images = list(own.image)
+    opening: list[dict[str, Any]] = [] if own.system is None else [{"role": "system", "content": own.system}]
+    history, images = opening, list(own.image)
     for turn, line in enumerate(_lines(at_terminal)):
         if line.startswith("/image "):
             images.append(line.removeprefix("/image ").strip().strip("'\""))

@@ -90,7 +90,8 @@ class Learner:
             refuse_images(config.backend, self.engine, plan.encoder.images, plan.data)
         has_trees = "prefix_trees" in features(config.backend) and not self.engine.why_no_trees
 
-        self.plan, self.devices, self.cluster = plan, devices, devices.cluster
+        self.plan: Plan = plan
+        self.devices, self.cluster = devices, devices.cluster
         self.layout = Layout(
             reading=plan.reading,
             collator=collator,

@@ -361,7 +361,7 @@ def test_a_prompt_column_is_the_prompt_whatever_else_a_row_has(train):
         ({"eval_dataset": 0.3, "metric_for_best_model": "rewrd"}, "Did you mean 'eval_reward'"),
         ({"packing": True}, "`packing` has nothing to act on"),
         ({"sampler": "sglang"}, "builtin, vllm"),
-        ({"dataset": [{"prompt": "Hi", "letter": "a", "image": "cat.png"}]}, "holds media"),
+        ({"dataset": [{"prompt": "Hi", "letter": "a", "image": "cat.png"}]}, "reads only text"),
         ({"dataset": [{"prompt": "Hi", "letter": b"a"}]}, r"ignore_keys: \[letter\]"),
         ({"rollout_func": lambda *_: {}}, "must return a dict with prompt_ids"),
         ({"rollout_func": print, "tools": [print]}, "Remove `tools`"),

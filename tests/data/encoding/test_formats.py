@@ -79,7 +79,7 @@ def test_columns_rename_and_choose():
         ({"messages": ["Hi"]}, "Message 1 must be an object"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, "Did you mean 'assistant'"),
         ({"messages": [{"role": "user", "text": "a"}]}, "in `text`, rename"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "type 'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "type 'video'"),
         ({"messages": [{**HI[1], "weight": 0.5}]}, "`weight` 0.5"),
         ({"messages": [{**HI[1], "tool_calls": [{"name": "f", "arguments": "{a"}]}]}, "`arguments` of 'f'"),
         ({"messages": [SYSTEM, *HI], "system": "Other."}, "different system prompts"),

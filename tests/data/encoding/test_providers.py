@@ -188,9 +188,9 @@ def test_a_tool_s_own_json_is_no_part(result):
     ("turn", "message"),
     [
         ({"role": "user", "parts": [{"inlineData": {"data": "AA"}}]}, "only text"),
-        (say("user", [{"image": {"format": "png"}}]), "only text"),
-        (say("tool", [{"type": "image_url", "image_url": {"url": "a.png"}}]), "type 'image_url'"),
-        (say("user", [{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), "'image'"),
+        (say("user", [{"video": {"format": "mp4"}}]), "only text"),
+        (say("tool", [{"type": "input_audio", "input_audio": {"data": "AA"}}]), "type 'input_audio'"),
+        (say("user", [{"type": "tool_result", "content": [{"type": "video", "source": {}}]}]), "'video'"),
         (say("assistant", [{"text": "Paris", "kind": "city"}]), "only text"),
         (say("assistant", [{"id": 1}]), "only text"),
         (say("assistant", "Hello", value="Goodbye"), "two different contents"),

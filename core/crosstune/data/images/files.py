@@ -127,6 +127,7 @@ def decode(content: bytes, name: str) -> Any:
 @contextmanager
 def _decoding(name: str) -> Iterator[None]:
     from PIL import Image as Pillow
+    from PIL import UnidentifiedImageError
 
     # We have a limit of our own.
     warnings.filterwarnings("ignore", category=Pillow.DecompressionBombWarning)
@@ -134,7 +135,7 @@ def _decoding(name: str) -> Iterator[None]:
         yield
     except Pillow.DecompressionBombError:
         raise RowError(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down.") from None
-    except Pillow.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise RowError(f"{name} is in no format that Pillow reads. Save it as PNG or JPEG.") from None
     except MemoryError:
         raise

@@ -125,7 +125,8 @@ class ImageProcessor:
     def _expansion(self, size: tuple[int, int]) -> Expansion:
         from PIL import Image as Pillow
 
-        made = self._process([Pillow.new("RGB", size)], return_text_replacement_offsets=True)
+        hasty = {"resample": Pillow.Resampling.NEAREST, "do_rescale": False, "do_normalize": False}
+        made = self._process([Pillow.new("RGB", size)], return_text_replacement_offsets=True, **hasty)
         ids, replaced = np.ravel(made["input_ids"]), made.get("text_replacement_offsets")
         text, tokens = replaced[0][0]["replacement"] if replaced else "", int(np.sum(ids == self.token_id))
         is_plain = (

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from crosstune.config.schema import own_value
 from crosstune.data.examples import Chat, Completion, Content, Text
-from crosstune.data.formats.markers import MARKER, column_images, filled, marked
+from crosstune.data.formats.cells import read_text
+from crosstune.data.formats.markers import IMAGE_COLUMNS, MARKER, column_images, filled, marked
 from crosstune.data.formats.messages import read_messages
 from crosstune.data.formats.rows import RowView, fold, without
 from crosstune.data.images import files
@@ -37,7 +38,8 @@ class ImageReader:
     def __init__(
         self, processor: ImageProcessor, options: ImageOptions, ignored: Collection[str] = ()
     ) -> None:
-        self.processor, self._ignored = processor, frozenset(map(fold, ignored))
+        self.processor = processor
+        self._ignores_images = not {"images", "image"}.isdisjoint(map(fold, ignored))
         self.folder: str | None = own_value(options, "image_folder")
         self._allows_urls: bool = own_value(options, "allow_image_urls")
         self._known = WeakValueDictionary[int, Image]()
@@ -48,25 +50,37 @@ class ImageReader:
         """While it is a dict, it gets the stamp of each file that is asked for."""
 
     def fingerprint_parts(self) -> list[Any]:
-        return [self.processor, self.folder, self._allows_urls]
+        return [self.processor.fingerprint_parts(), self.folder, self._allows_urls]
 
-    def attach(self, content: Content, row: RowView, folder: str) -> tuple[Content, list[Image]]:
-        """`content` with the images of the row's column in their places, and all its images in order."""
+    def attach(
+        self, content: Content, row: RowView, folder: str, taken: Collection[str] = ()
+    ) -> tuple[Content, list[Image]]:
+        """`content` with the images of the row's column in their places, and all its images in order.
+
+        `taken` are the columns that were read in making `content`.
+        """
         # A caption or an article is worth learning by itself, unless it marks a place for its picture.
-        is_marked_text = isinstance(content, Text) and MARKER in str(content.text)
-        if not (is_marked_text or isinstance(content, Chat | Completion)):
+        is_caption = isinstance(content, Text) and MARKER not in str(content.text)
+        if is_caption or not isinstance(content, Chat | Completion | Text):
             return content, []
-        column = column_images(row)
-        if not column and self.processor.why_unusable:
+        own_keys = [name for name in row.data if fold(name) in IMAGE_COLUMNS]
+        # The user's own code may have read such a column as text.
+        is_text = any(
+            self.processor.why_unusable or _quotes(content, row.data[key]) for key in own_keys if key in taken
+        )
+        column = None if is_text else column_images(row)
+        if column:
+            self._check_usable(own_keys)
+        elif self.processor.why_unusable:
             column = None
         if isinstance(content, Chat):
             return self._attach_to_chat(content, column, folder)
         if column is None:
             return content, []
         images = [self._image(each, folder) for each in column]
-        field = "text" if is_marked_text else "prompt"
-        text = marked(str(getattr(content, field)), len(images))
-        return attrs.evolve(content, **{field: text.replace(MARKER, self.processor.placeholder)}), images
+        if isinstance(content, Completion):
+            return Completion(self._with_placeholders(content.prompt, images), content.completion), images
+        return Text(self._with_placeholders(content.text, images)), images
 
     def expand(self, text: str, images: Sequence[Image]) -> tuple[str, list[tuple[int, int, int]]]:
         """The text with each placeholder expanded, and for each its place before, and its span after."""
@@ -128,10 +142,12 @@ class ImageReader:
         messages = read_messages(chat.messages)
         if column is None and not any("images" in message for message in messages):
             return chat, []
+        if not self._ignores_images and any("images" in message for message in messages):
+            self._check_usable()
         ready: list[Mapping[str, Any]] = []
         images: list[Image] = []
         for number, message in enumerate(filled(messages, column), 1):
-            if "images" in message and self._ignored.intersection(("images", "image")):
+            if "images" in message and self._ignores_images:
                 text = message["content"].replace(MARKER, "")
                 message = {**without(message, frozenset({"images"})), "content": text}
             elif "images" in message:
@@ -146,11 +162,16 @@ class ImageReader:
         first = len(read_messages(chat.messages[: chat.prompt_messages]))
         return attrs.evolve(chat, messages=ready, prompt_messages=first), images
 
-    def _image(self, given: Any, folder: str) -> Image:
+    def _with_placeholders(self, text: str, images: Sequence[Image]) -> str:
+        text = marked(read_text(text, "The text"), len(images))
+        return text.replace(MARKER, self.processor.placeholder) if images else text
+
+    def _check_usable(self, keys: Sequence[str] = ()) -> None:
         if reason := self.processor.why_unusable:
-            raise RowError(
-                f"The row has an image, but {reason}. To train without images, set `ignore_keys: [images]`."
-            )
+            way_out = f"To train without it, set `ignore_keys: [{', '.join(keys) or 'images'}]`."
+            raise RowError(f"The row has an image, but {reason}. {way_out}")
+
+    def _image(self, given: Any, folder: str) -> Image:
         if self.refusal:
             raise UserError(self.refusal)
         source = files.source_of(given, self.folder or folder)
@@ -162,3 +183,11 @@ class ImageReader:
         if self.stamps is not None and isinstance(source, str):
             self.stamps[source] = stamp
         return self._described(source, str(stamp))
+
+
+def _quotes(content: Chat | Completion | Text, cell: Any) -> bool:
+    if isinstance(content, Chat):
+        texts = [message["content"] for message in read_messages(content.messages)]
+    else:
+        texts = list(map(str, attrs.astuple(content)))
+    return isinstance(cell, str) and any(cell in text and MARKER not in text for text in texts)

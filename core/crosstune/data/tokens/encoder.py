@@ -93,8 +93,9 @@ class Encoder:
         self.formatting_func = formatting_func
         self.data_collator = data_collator
         self.vocab_size = vocab_size or len(tokenizer)
-        self.images = images or ImageReader(ImageProcessor({}, None, tokenizer, None), ImageOptions())
         self._renderer = Renderer(tokenizer, options)
+        no_processor = ImageProcessor({}, None, tokenizer, None)
+        self.images = images or ImageReader(no_processor, ImageOptions(), self._renderer.ignored)
         self._tokeniser = QuickTokeniser(tokenizer)
         self._labeller = Labeller(tokenizer, options)
         self._coverage = Coverage(tokenizer)
@@ -162,7 +163,7 @@ class Encoder:
             self.transform,
             self.formatting_func,
             self.data_collator,
-            self.images,
+            self.images.fingerprint_parts(),
         ]
 
     def _describe(self, row: SourceRow, report: SourceStats) -> _PendingRow | None:
@@ -170,7 +171,10 @@ class Encoder:
         viewed, taken = formatted(row, self.formatting_func, self.options.dataset_text_field, ignored)
         example, images = self.transform(viewed), list[list[Image]]()
         if isinstance(example, Example):
-            attached = [self.images.attach(content, viewed, row.folder) for content in example.contents]
+            taken |= viewed.read
+            attached = [
+                self.images.attach(content, viewed, row.folder, taken) for content in example.contents
+            ]
             example = Example(*(content for content, _ in attached), **example.values)
             images = [own for _, own in attached]
         if not custom:  # A user's function can reach a column in ways that go unseen.

@@ -78,7 +78,7 @@ class PromptEncoder(Encoder):
         remember(report.formats, ["prompts"])
         if not self._fits(len(ids), row.place, report):
             return None
-        text = json.dumps([prompt, data, {**row.columns, **viewed.columns}], default=_as_json)
+        text = json.dumps([prompt, data, {**row.columns, **viewed.columns}], default=_with_images_as_json)
         own_ids, images = self.images.unkeyed(np.array(ids, np.int64))
         sequence = TokenSequence(own_ids.astype(np.int32), np.full(len(ids), IGNORE, np.int32), images=images)
         if images:
@@ -137,10 +137,15 @@ def _storable(data: Mapping[str, Any], *, has_images: bool) -> Mapping[str, Any]
         if fold(column) in MEDIA and not is_read and not is_blank(value):
             raise RowError(f"The column {column!r} holds media that the prompt doesn't have. {way_out}")
         try:
-            json.dumps(value, default=_as_json)
+            json.dumps(value, default=_with_images_as_json if has_images else _as_json)
         except TypeError as error:
             raise RowError(f"The column {column!r} can't be kept as JSON: {error}. {way_out}") from None
     return data
+
+
+def _with_images_as_json(value: Any) -> Any:
+    is_image = isinstance(value, bytes) or hasattr(value, "getexif")
+    return files.as_text(files.source_of(value)) if is_image else _as_json(value)
 
 
 def _as_json(value: Any) -> Any:
@@ -148,6 +153,4 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, datetime.date | datetime.time | Decimal | UUID):
         return str(value)
-    if isinstance(value, bytes) or hasattr(value, "getexif"):
-        return files.as_text(files.source_of(value))
     raise TypeError(f"it holds a {type(value).__name__}")
