@@ -259,7 +259,7 @@ _IMAGES = Job(
     image_pixels=512 * 512,
     repeats_rows=False,
 )
-_SEEING = [{"micro_batch": 4}, {"micro_batch": 1}, {"micro_batch": 4, "torch_compile": True}]
+_SEEING = [{"micro_batch": 4, "torch_compile": True}, {"micro_batch": 4}, {"micro_batch": 1}]
 
 BENCHMARKS = {
     "images": Benchmark(_IMAGES, pictures(1), _SEEING),

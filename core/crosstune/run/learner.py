@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from crosstune.backend.engine import Engine, Tensor, Totals
+from crosstune.backend.engine import Cluster, Engine, Tensor, Totals
 from crosstune.backend.features import features, require_features
 from crosstune.config.components import build_component
 from crosstune.config.schema import changed
@@ -95,7 +95,7 @@ class Learner:
         self.layout = Layout(
             reading=plan.reading,
             collator=collator,
-            micro_batch_tokens=self.engine.budget.micro_batch_tokens,
+            micro_batch_tokens=_micro_batch_tokens(plan, self.engine, self.cluster),
             stretch_tokens=self.engine.budget.stretch_tokens,
             replicas=self.cluster.replicas,
             share=config.share_prefixes if has_trees and not plan.why_no_trees else False,
@@ -450,6 +450,12 @@ def _collator(config: TrainerConfig) -> Collator:
         return lambda batch: batch
     collator: Collator = build_component("collator", config.collator if shapes else "default", config.backend)
     return collator
+
+
+def _micro_batch_tokens(plan: Plan, engine: Engine, cluster: Cluster) -> int:
+    """A step of rollouts fills any micro-batch. A CPU is as fast on half the usual one, with a lower peak."""
+    is_ours_to_choose = plan.config.micro_batch_tokens == "auto" and cluster.device_memory is None
+    return engine.budget.micro_batch_tokens // (2 if plan.recipe.online and is_ours_to_choose else 1)
 
 
 def _refuse_sharing(config: TrainerConfig, reason: str | None) -> None:
