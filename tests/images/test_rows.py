@@ -141,8 +141,9 @@ BAD = {
     "a spelled token": (said("<|image_pad|>?"), "marks 1 more"),
     "on the web": (
         said("?", images=["http://127.0.0.1:9/a.png?sig=x"]),
-        "a.png is on the web.*allow_image_urls",
+        "a.png is a URL.*allow_image_urls",
     ),
+    "a chained URL": (said("?", images=["simplecache::memory://a.png"]), "a.png is a URL"),
     "in a reply": (
         {"messages": [said("?")["messages"][0], {**REPLY, "images": ["cat.png"]}]},
         "a reply with",

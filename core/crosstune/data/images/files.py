@@ -81,7 +81,14 @@ def name_of(source: Source) -> str:
 
 
 def is_on_web(source: Source) -> bool:
-    return isinstance(source, str) and source.startswith(_WEB)
+    return isinstance(source, str) and source.lower().startswith(_WEB)
+
+
+def is_elsewhere(source: Source, folder: str) -> bool:
+    """Whether it is a URL that the row chose, and not a file in the bucket `folder` that the user named."""
+    if not isinstance(source, str) or "://" not in source:
+        return False
+    return is_on_web(source) or not source.startswith(f"{folder}/") or source.count("://") > 1
 
 
 def read(source: Source) -> bytes:
@@ -106,7 +113,7 @@ def key_of(content: bytes) -> int:
 def stamp(path: str) -> Any:
     """Something cheap that changes when the file does, or comes to exist."""
     try:
-        filesystem, own = fsspec.url_to_fs(path)
+        filesystem, own = _filesystem(path)
         found = filesystem.info(own)
     except (OSError, ValueError, ImportError):
         return None
@@ -143,8 +150,12 @@ def _decoding(name: str) -> Iterator[None]:
         raise RowError(f"{name} is damaged: {error}.") from error
 
 
+def _filesystem(path: str) -> Any:
+    return fsspec.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
+
+
 def _read_file(path: str) -> bytes:
-    filesystem, own = fsspec.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
+    filesystem, own = _filesystem(path)
     with filesystem.open(own, "rb") as file:
         return bytes(file.read(min(filesystem.size(own), MAX_BYTES + 1)))
 

@@ -15,7 +15,7 @@ class ImageOptions(Options):
         yields=True,
     )
     allow_image_urls: bool = option(
-        default=False, help="Fetch the images that rows give as web URLs.", alters_run=False, yields=True
+        default=False, help="Fetch the images that rows give as URLs.", alters_run=False, yields=True
     )
     max_image_pixels: int | None = option(
         default=None,

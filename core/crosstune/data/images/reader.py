@@ -175,10 +175,8 @@ class ImageReader:
         if self.refusal:
             raise UserError(self.refusal)
         source = files.source_of(given, self.folder or folder)
-        if files.is_on_web(source) and not self._allows_urls:
-            raise RowError(
-                f"{files.name_of(source)} is on the web. To fetch it, set `allow_image_urls: true`."
-            )
+        if files.is_elsewhere(source, self.folder or folder) and not self._allows_urls:
+            raise RowError(f"{files.name_of(source)} is a URL. To fetch it, set `allow_image_urls: true`.")
         stamp = files.stamp(source) if isinstance(source, str) and not files.is_on_web(source) else None
         if self.stamps is not None and isinstance(source, str):
             self.stamps[source] = stamp
