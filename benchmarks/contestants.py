@@ -71,8 +71,6 @@ def with_trl(
     tokenizer.chat_template = job.chat_template() or tokenizer.chat_template
     if job.trainer == "grpo":
         reward = Scatter()
-        short = job.warm_steps * job.batch_size // job.generations if settings.pop("short_warm_up", 0) else 0
-        rows[:short] = [{"prompt": row["prompt"][-1:]} for row in rows[:short]]
         trl.GRPOTrainer(
             transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32),
             reward,

@@ -247,8 +247,6 @@ _TOOLS = Job(steps=4, warm_steps=2, template="qwen2_5.jinja")
 _GRPO = Job(trainer="grpo", batch_size=16, steps=3, warm_steps=1, learning_rate=1e-6, max_length=2048)
 _STATIC = {"micro_batch": 1, "cache_implementation": "static"}
 _ROLLOUTS = [_STATIC | {"torch_compile": True}, _STATIC, *({"micro_batch": size} for size in (1, 2, 4))]
-_LONG_ROLLOUTS = [_STATIC | {"short_warm_up": True}, *_ROLLOUTS]
-"""A step takes TRL minutes. Uncompiled, it can warm up on the questions alone."""
 _IMAGES = Job(
     model="HuggingFaceTB/SmolVLM-256M-Instruct",
     batch_size=4,
@@ -266,7 +264,7 @@ BENCHMARKS = {
     "images-shared": Benchmark(_IMAGES, pictures(4), _SEEING),
     "images-again": Benchmark(replace(_IMAGES, repeats_rows=True), pictures(1), _SEEING),
     "grpo": Benchmark(_GRPO, gsm8k_prompts, _ROLLOUTS),
-    "grpo-tools": Benchmark(replace(_GRPO, steps=2), gsm8k_prompts_after_tools, _LONG_ROLLOUTS),
+    "grpo-tools": Benchmark(replace(_GRPO, steps=2), gsm8k_prompts_after_tools, _ROLLOUTS),
     "gsm8k": Benchmark(Job(), gsm8k, _CAUSAL),
     "lora": Benchmark(Job(lora_r=16, learning_rate=2e-4), gsm8k, _CAUSAL),
     "tools": Benchmark(_TOOLS, tool_calls, _CAUSAL),

@@ -10,6 +10,7 @@ from crosstune.backend.engine import (
     EngineOptions,
     Footprint,
     ImageEngine,
+    LossScalingEngine,
     SamplingEngine,
     Task,
     Tensor,
@@ -18,6 +19,7 @@ from crosstune.backend.engine import (
 from crosstune.backend.objective import Objective
 from crosstune.backend.optimization import decays
 from crosstune.backend.vision import Vision
+from crosstune.config.schema import own_value
 from crosstune.data.cache.home import cache_home
 from crosstune.data.samples import Image, PlacedImage, Sample, TokenSequence
 from crosstune.layout.batch import Batch
@@ -62,6 +64,7 @@ __all__ = [
     "ImageEngine",
     "ImageTokens",
     "Lora",
+    "LossScalingEngine",
     "ModelSpec",
     "Modules",
     "Objective",
@@ -82,6 +85,7 @@ __all__ = [
     "check_room",
     "decays",
     "layer_setting",
+    "own_value",
     "plan_budget",
     "position_offset",
     "state_bytes",

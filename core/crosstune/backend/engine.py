@@ -32,7 +32,7 @@ class DeviceOptions(Options):
     backend: str = option(
         default="auto", help="torch, jax or a plugin's. auto: jax on a TPU, else torch.", alters_run=False
     )
-    precision: Literal["auto", "fp32", "bf16"] = option(
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         default="auto",
         help="Of the arithmetic; trainable weights stay fp32. auto: bf16 where the hardware is fast at it.",
     )
@@ -54,6 +54,20 @@ class DeviceOptions(Options):
         default="auto",
         help="Replicate the model on every device, or shard it. auto: by its size.",
         alters_run=False,
+    )
+    context_parallel: int = option(
+        default=1,
+        help="Split each micro-batch, and so each long sequence, over this many devices.",
+        at_least=1,
+        alters_run=False,
+        yields=True,
+    )
+    ddp_timeout: int = option(
+        default=7200,
+        help="Seconds that a process waits for the others, as while one uploads a checkpoint.",
+        at_least=1,
+        alters_run=False,
+        yields=True,
     )
     mesh: dict[str, int] | None = option(
         default=None,
@@ -81,7 +95,10 @@ class Cluster:
     processes: int = 1
     devices: int = 1
     replicas: int = 1
-    """Data-parallel replicas over all processes: the number of batches in a round."""
+    """Data-parallel replicas over all processes: the number of batches in a round.
+
+    With the feature `context_parallel`, the devices that split a batch are one replica.
+    """
     device_memory: int | None = None
     """Bytes in each accelerator, free or not; None on a CPU."""
     bf16_is_fast: bool = False
@@ -198,6 +215,13 @@ class BalancingEngine(Protocol):
         """With `balance` [experts], add to `totals["loss"]` its product with the router's probabilities,
         summed over tokens and layers, and give that term as `totals["aux_loss"]` too.
         """
+
+
+class LossScalingEngine(Protocol):
+    """What the feature `fp16` adds to an engine."""
+
+    def update(self, learning_rate: float, loss_scale: float = 1.0) -> tuple[Totals, float]:
+        """The gradient is `loss_scale` times too large. Divide it before its norm is taken."""
 
 
 class SamplingEngine(Protocol):

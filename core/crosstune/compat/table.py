@@ -51,7 +51,7 @@ TRANSFORMERS: dict[str, Rule] = {
         _KERNELS,
     ),
     **each(
-        "accelerator_config parallelism_config fsdp_config local_rank ddp_backend ddp_timeout "
+        "accelerator_config parallelism_config fsdp_config local_rank ddp_backend "
         "ddp_static_graph ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers",
         _DEVICES,
     ),

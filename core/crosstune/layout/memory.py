@@ -35,7 +35,7 @@ class Budget:
 
 def state_bytes(parameters: int, trainable: int, precision: str) -> int:
     """A trainable weight has an fp32 value, gradient and two moments; a frozen one only its value."""
-    return 16 * trainable + (2 if precision == "bf16" else 4) * (parameters - trainable)
+    return 16 * trainable + (4 if precision == "fp32" else 2) * (parameters - trainable)
 
 
 def sampling_bytes(gigabytes: Literal["auto"] | float, state_bytes: int, device_memory: int | None) -> int:
@@ -76,8 +76,12 @@ def plan_budget(
     precision: str,
     micro_batch_tokens: Literal["auto"] | int,
     gradient_checkpointing: Literal["auto"] | bool,
+    context_parallel: int = 1,
 ) -> Budget:
-    """Resolve the two `auto` settings for a transformers config, on a device that holds `state_bytes`."""
+    """Resolve the two `auto` settings for a transformers config, on a device that holds `state_bytes`.
+
+    Tokens are those of a whole micro-batch, and bytes those on each of the devices that split it.
+    """
     text = config.get_text_config()
     width, layers = layer_setting(text, "hidden_size") or 1, layer_setting(text, "num_hidden_layers") or 1
     inner = layer_setting(text, "intermediate_size") or 4 * width
@@ -86,12 +90,12 @@ def plan_budget(
         expert = (layer_setting(text, "moe_intermediate_size") or inner) + width
         inner = active * expert + (layer_setting(text, "shared_expert_intermediate_size") or 0)
     # The residual stream and the norms are fp32 under either precision.
-    layer_bytes = 4 * 4 * width + (2 if precision == "bf16" else 4) * (6 * width + 4 * inner)
+    layer_bytes = 4 * 4 * width + (4 if precision == "fp32" else 2) * (6 * width + 4 * inner)
     # Measured on a CPU: a delta rule keeps about eight fp32 numbers for each query, key and value channel.
     delta_bytes = 4 * 8 * _delta_channels(text)
     delta_layers = list(getattr(text, "layer_types", None) or ()).count("linear_attention")
-    kept = layers * layer_bytes + delta_layers * delta_bytes
-    checkpointed = layers * 4 * width + 2 * (layer_bytes + delta_bytes)
+    kept = (layers * layer_bytes + delta_layers * delta_bytes) // context_parallel
+    checkpointed = (layers * 4 * width + 2 * (layer_bytes + delta_bytes)) // context_parallel
 
     ceiling = _activation_ceiling(state_bytes, device_memory)
     aim = CPU_ACTIVATIONS if device_memory is None else ceiling

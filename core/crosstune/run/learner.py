@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import attrs
 import numpy as np
 
-from crosstune.backend.engine import Cluster, Engine, Tensor, Totals
+from crosstune.backend.engine import Cluster, Engine, LossScalingEngine, Tensor, Totals
 from crosstune.backend.features import features, require_features
 from crosstune.config.components import build_component
 from crosstune.config.schema import changed
@@ -30,6 +30,7 @@ from crosstune.registry import Registry
 from crosstune.run.devices import Devices, explaining_memory
 from crosstune.run.experts import balance_arguments, take_expert_metrics
 from crosstune.run.images import expect_images, refuse_images
+from crosstune.run.loss_scale import LossScale
 from crosstune.run.online import Drawer, mean_metrics
 from crosstune.run.options import TrainerConfig
 from crosstune.run.output import Writer
@@ -108,6 +109,7 @@ class Learner:
         self.position = Position()
         self.updating = False
         """The weights and the optimiser's state may be partly changed, and so belong to no step."""
+        self._loss_scale = LossScale() if config.precision == "fp16" else None
         self._rows = GivenRows(config, plan.encoder)
         self._untrained: Learner | None = None
         self._initial: dict[str, Tensor] = {}
@@ -263,14 +265,8 @@ class Learner:
         engine, number = self.engine, self.position.step + 1
         # Weigh the whole step first and divide once, so that its layout can't matter.
         weight = units or _total_weight(rounds) or 1.0
-        computed, balance = 0, balance_arguments(self.plan, engine, rounds, weight)
-        for index, each in enumerate(rounds):
-            seed = _dropout_seed(self.config.seed, number, index)
-            last = each is rounds[-1]
-            computed += engine.accumulate(each.batches, scale=1 / weight, seed=seed, last=last, **balance)
-
-        self.updating = True
-        totals, grad_norm = engine.update(learning_rate)
+        balance = balance_arguments(self.plan, engine, rounds, weight)
+        totals, grad_norm, computed = self._descend(rounds, weight, learning_rate, balance)
         if applied := np.isfinite(totals["loss"]) and math.isfinite(grad_norm):
             self.position = Position(number, step.position, step.ends_epoch, left or Drawn())
         self.updating = False
@@ -339,6 +335,27 @@ class Learner:
                 ends = np.cumsum(list(map(count, members)), dtype=int)
                 found.update(zip(map(id, members), np.split(values, ends), strict=False))
         return [found[id(sample)] for sample in samples]
+
+    def _descend(
+        self, rounds: list[Round], weight: float, learning_rate: float, balance: Mapping[str, Any]
+    ) -> tuple[Totals, float, int]:
+        """The step's totals, gradient norm and computed tokens. This leaves `updating` set."""
+        engine, scaling = self.engine, self._loss_scale
+        computed, scale = 0, (scaling.value if scaling else 1) / weight
+        for index, each in enumerate(rounds):
+            seed = _dropout_seed(self.config.seed, self.position.step + 1, index)
+            last = each is rounds[-1]
+            computed += engine.accumulate(each.batches, scale=scale, seed=seed, last=last, **balance)
+
+        self.updating = True
+        if not scaling:
+            return *engine.update(learning_rate), computed
+        totals, grad_norm = cast(LossScalingEngine, engine).update(learning_rate, scaling.value)
+        if np.isfinite(totals["loss"]) and not math.isfinite(grad_norm) and scaling.halve():
+            self.updating = False
+            return self._descend(rounds, weight, learning_rate, balance)
+        scaling.count_step()
+        return totals, grad_norm, computed
 
     @cached_property
     def _template(self) -> ChatTemplate:

@@ -107,6 +107,8 @@ class Plan:
             (self.recipe.objective.score_logits, "score_logits", trainer),
             (self.spec.lora, "lora", "LoRA"),
             (config.load_in_4bit, "4bit", "`load_in_4bit`"),
+            (config.precision == "fp16", "fp16", "`precision: fp16`"),
+            (own_value(config, "context_parallel") > 1, "context_parallel", "`context_parallel`"),
             (config.share_prefixes is True, "prefix_trees", "`share_prefixes: true`"),
             (own_value(config, "router_aux_loss_coef"), "balance", "`router_aux_loss_coef`"),
             (config.sample_prompts, "generation", "`sample_prompts`"),
