@@ -1,5 +1,6 @@
 """The config that a command is given: a file and flags, for a whole run or for a model that is trained."""
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,9 @@ from crosstune import api
 from crosstune.backend.choice import choose_backend
 from crosstune.cli.flags import parse_flags
 from crosstune.cli.help import exit_with_help, keys_text
+from crosstune.compat.hints import INSTALL_CONVERT, recipe_tool
 from crosstune.config.files import read_config, refuse_python_only
+from crosstune.errors import UserError
 from crosstune.registry import Registry
 from crosstune.run import as_trained
 from crosstune.run.options import TrainerConfig
@@ -24,6 +27,12 @@ def run_values(arguments: Sequence[str], command: str, about: str) -> dict[str, 
     file, flags = parse_flags(arguments)
     wants_help = flags.pop("help", False)
     values = api.merged(file, flags)
+    if file and (tool := recipe_tool(values)):
+        install = "" if Registry.exists("command", "convert") else f"\n{INSTALL_CONVERT}"
+        raise UserError(
+            f"{file} is a recipe for {tool}, whose keys and defaults differ from crosstune's. Convert it: "
+            f"crosstune convert {shlex.quote(file)} > converted.yaml{install}"
+        )
     if wants_help:
         keys = keys_text(api.trainer_class(values, needs_backend=False).config_class)
         exit_with_help(f"{command} [CONFIG] [--key value ...]", f"{about}\n{_KEYS}", keys)

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from crosstune.compat.hints import INSTALL_CONVERT
 from crosstune.console import printable, show_messages
 from crosstune.errors import UserError
 from crosstune.registry import plugins
@@ -74,6 +75,8 @@ class _Command(TyperCommand):
 
 
 def _explain_missing(name: str) -> None:
+    if name == "convert":
+        logger.warning("There is no command %r. %s", name, INSTALL_CONVERT)
     for hint in plugins.why_missing():
         logger.warning("There is no command %r. %s", name, hint)
     for entry in table.named("command", name):

@@ -1,5 +1,7 @@
 """What to write in place of a key that isn't accepted: Axolotl's, LLaMA-Factory's, and the usual guesses."""
 
+from collections.abc import Collection
+
 _INSTEAD = {
     "base_model model_path": "`model`",
     "adapter_name_or_path lora_model_dir": "`model`, which may be an adapter",
@@ -45,3 +47,19 @@ _INSTEAD = {
 }
 
 INSTEAD = {key: ours for keys, ours in _INSTEAD.items() for key in keys.split()}
+
+INSTALL_CONVERT = "It comes with a plugin: pip install ./plugins/crosstune-recipes"
+
+_RECIPE_KEYS = {
+    "Axolotl": {"base_model", "sequence_len", "sample_packing", "val_set_size", "adapter", "datasets"},
+    "LLaMA-Factory": {"stage", "finetuning_type", "template", "cutoff_len", "dataset_dir", "model_class"},
+}
+
+
+def recipe_tool(keys: Collection[str]) -> str | None:
+    """The tool whose recipe this is, if `crosstune convert` reads it.
+
+    One such key may be a slip, and a trainer that the config names may have any of them as its own.
+    """
+    found = (tool for tool, theirs in _RECIPE_KEYS.items() if len(theirs.intersection(keys)) > 1)
+    return None if "trainer" in keys else next(found, None)

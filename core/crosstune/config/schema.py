@@ -6,11 +6,31 @@ from typing import Any, ClassVar, TypeVar, dataclass_transform, get_type_hints
 
 import attrs
 
+from crosstune.config.mistakes import Mistakes
 from crosstune.config.typos import did_you_mean_key, refuse_unknown
 from crosstune.config.values import convert
 from crosstune.errors import UserError
 
 T = TypeVar("T")
+
+
+@attrs.frozen
+class _Range:
+    """A validator that needs no instance, so it can run although other keys are wrong."""
+
+    at_least: float | None
+    above: float | None
+    below: float | None
+
+    def __call__(self, _: object, field: "attrs.Attribute[Any]", value: Any) -> None:
+        if not isinstance(value, int | float):
+            return
+        if self.at_least is not None and value < self.at_least:
+            raise UserError(f"`{field.name}` must be at least {self.at_least}, not {value}.")
+        if self.above is not None and value <= self.above:
+            raise UserError(f"`{field.name}` must be above {self.above}, not {value}.")
+        if self.below is not None and value >= self.below:
+            raise UserError(f"`{field.name}` must be below {self.below}, not {value}.")
 
 
 def option(
@@ -28,36 +48,43 @@ def option(
     A key with `alters_run=False` cannot change what is learned, so it may differ when a run resumes.
     `yields` marks a key that crosstune added after a release, so a plugin may have it too: see `own_value`.
     """
-
-    def check_range(_: object, field: "attrs.Attribute[Any]", value: Any) -> None:
-        if not isinstance(value, int | float):
-            return
-        if at_least is not None and value < at_least:
-            raise UserError(f"`{field.name}` must be at least {at_least}, not {value}.")
-        if above is not None and value <= above:
-            raise UserError(f"`{field.name}` must be above {above}, not {value}.")
-        if below is not None and value >= below:
-            raise UserError(f"`{field.name}` must be below {below}, not {value}.")
-
     metadata = {"help": help, "alters_run": alters_run, "yields": yields}
-    return attrs.field(default=default, validator=check_range, metadata=metadata)
+    return attrs.field(default=default, validator=_Range(at_least, above, below), metadata=metadata)
 
 
 class _Checked(type):
     """Checks keywords before `__init__`, which attrs writes anew for every subclass."""
 
     def __call__(cls: Any, *output_dir: Any, **given: Any) -> Any:
-        types = key_types(cls)
         if output_dir:  # As in `TrainingArguments("out")`.
             if len(output_dir) > 1 or "output_dir" in given:
                 raise TypeError(f"{cls.__name__} takes keywords, and only `output_dir` by position.")
             given["output_dir"] = output_dir[0]
-        values = cls._translated(given)
-        refuse_unknown([key for key in values if key not in types], types)
-        for field in attrs.fields(cls):
-            if field.default is attrs.NOTHING and field.name not in values:
-                raise UserError(f"The config key `{field.name}` is required.")
-        return type.__call__(cls, **{key: convert(key, value, types[key]) for key, value in values.items()})
+        return type.__call__(cls, **_checked(cls, given))
+
+
+def _checked(cls: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` under the class's keys and in their types, or one error for all that is wrong with it."""
+    fields, types, mistakes = attrs.fields_dict(cls), key_types(cls), Mistakes()
+    translated = None
+    with mistakes.noting():
+        translated = cls._translated(given)
+    if translated is None:  # The class's own keys can still be checked.
+        with mistakes.noting():
+            translated = cls._translated({key: value for key, value in given.items() if key in fields})
+    values = dict(translated or {})
+    with mistakes.noting():
+        refuse_unknown([key for key in values if key not in fields], fields)
+    for key, field in fields.items():
+        if key in values:
+            with mistakes.noting():
+                values[key] = convert(key, values[key], types[key])
+                if isinstance(field.validator, _Range):
+                    field.validator(None, field, values[key])
+        elif field.default is attrs.NOTHING and key not in given:
+            mistakes.add(f"The config key `{key}` is required.")
+    mistakes.refuse()
+    return values
 
 
 class Options(metaclass=_Checked):
@@ -109,14 +136,16 @@ def call_with_options(factory: Callable[..., T], given: Mapping[str, Any], what:
     parameters = inspect.signature(factory, eval_str=True).parameters
     named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    values = dict(given)
+    values, mistakes = dict(given), Mistakes()
     for key, value in given.items():
         if key in named and named[key].annotation is not inspect.Parameter.empty:
-            values[key] = convert(f"{what}: {key}", value, named[key].annotation)
+            with mistakes.noting():
+                values[key] = convert(f"{what}: {key}", value, named[key].annotation)
         elif key not in named and not takes_any:
             hint = did_you_mean_key(key, named) or f" It takes: {', '.join(named) or 'no options'}."
-            raise UserError(f"The {what} has no option {key!r}.{hint}")
+            mistakes.add(f"The {what} has no option {key!r}.{hint}")
     for key, parameter in named.items():
         if parameter.default is parameter.empty and key not in values:
-            raise UserError(f"The {what} needs the option `{key}`.")
+            mistakes.add(f"The {what} needs the option `{key}`.")
+    mistakes.refuse()
     return factory(**values)
