@@ -1,0 +1,1 @@
+"""Axolotl's recipes. Start at `recipe.convert`."""

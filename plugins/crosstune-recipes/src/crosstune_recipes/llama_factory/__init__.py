@@ -1,0 +1,1 @@
+"""LLaMA-Factory's recipes. Start at `recipe.convert`."""
