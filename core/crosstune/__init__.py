@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from crosstune.api import evaluate, load, train
     from crosstune.backend.objective import Outputs, linear_loss
     from crosstune.config.components import build_component, import_object
-    from crosstune.config.schema import option, options
+    from crosstune.config.schema import option, options, own_value
     from crosstune.data.collators import (
         DataCollatorForCompletionOnlyLM,
         DataCollatorForLanguageModeling,
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from crosstune.run.learner import Learner
     from crosstune.run.options import TrainerConfig
     from crosstune.run.rollouts import Prompts, Rollouts
+    from crosstune.run.row_encoder import RowEncoder
     from crosstune.run.run import Run
     from crosstune.sampling.rollout import Reply
     from crosstune.trainers.base import Trainer
@@ -41,6 +42,7 @@ _HOMES = {
     "run.options": ["TrainerConfig"],
     "run.learner": ["Learner"],
     "run.run": ["Run"],
+    "run.row_encoder": ["RowEncoder"],
     "sampling.rollout": ["Reply"],
     "monitor.events": ["StepResult"],
     "trainers.base": ["Trainer"],
@@ -48,7 +50,7 @@ _HOMES = {
     "run.rollouts": ["Prompts", "Rollouts"],
     "config.components": ["build_component", "import_object"],
     "trainers.sft": ["SFTConfig", "SFTTrainer"],
-    "config.schema": ["option", "options"],
+    "config.schema": ["option", "options", "own_value"],
     "data.collators": [
         "DataCollatorForCompletionOnlyLM",
         "DataCollatorForLanguageModeling",
@@ -79,6 +81,7 @@ __all__ = [
     "RegistryError",
     "Reply",
     "Rollouts",
+    "RowEncoder",
     "RowError",
     "Run",
     "SFTConfig",
@@ -97,6 +100,7 @@ __all__ = [
     "load",
     "option",
     "options",
+    "own_value",
     "read_example",
     "read_messages",
     "train",

@@ -35,6 +35,10 @@ def log_sigmoid(x: Any, xp: Any, smoothing: float = 0.0) -> Any:
     return -xp.logaddexp(xp.zeros_like(x), -x) - smoothing * x
 
 
+def sigmoid(x: Any, xp: Any) -> Any:
+    return xp.exp(log_sigmoid(x, xp))
+
+
 def reward_metrics(chosen: Any, rejected: Any) -> dict[str, Any]:
     """What to log, from the rewards [pairs] of the two sides."""
     return {
