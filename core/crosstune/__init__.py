@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from crosstune.run.row_encoder import RowEncoder
     from crosstune.run.run import Run
     from crosstune.sampling.rollout import Reply
+    from crosstune.storage.exporter import ExportedModel
     from crosstune.trainers.base import Trainer
     from crosstune.trainers.online import OnlineTrainer
     from crosstune.trainers.sft import SFTConfig, SFTTrainer
@@ -45,6 +46,7 @@ _HOMES = {
     "run.row_encoder": ["RowEncoder"],
     "sampling.rollout": ["Reply"],
     "monitor.events": ["StepResult"],
+    "storage.exporter": ["ExportedModel"],
     "trainers.base": ["Trainer"],
     "trainers.online": ["OnlineTrainer"],
     "run.rollouts": ["Prompts", "Rollouts"],
@@ -73,6 +75,7 @@ __all__ = [
     "DataCollatorWithFlattening",
     "Document",
     "Example",
+    "ExportedModel",
     "Learner",
     "OnlineTrainer",
     "Outputs",

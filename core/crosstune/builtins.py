@@ -64,7 +64,7 @@ COMMANDS = {
         "generate": "Reply to a prompt, or to each row of a file.",
         "chat": "Talk to a model in the terminal.",
         "predict": "Print a classifier's label for each row of a file.",
-        "export": "Turn a checkpoint or an adapter into a plain Hugging Face folder.",
+        "export": "Turn a checkpoint or an adapter into a plain Hugging Face folder, or GGUF.",
     },
     "Extending": {
         "new-plugin": "Write a package that registers a trainer of your own.",

@@ -7,6 +7,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import crosstune
@@ -68,7 +69,9 @@ def train(tiny):
     return run
 
 
-@pytest.mark.parametrize("section", sorted(set(SECTIONS) - {"JAX model family", "Optimizer", "Command"}))
+@pytest.mark.parametrize(
+    "section", sorted(set(SECTIONS) - {"JAX model family", "Optimizer", "Exporter", "Command"})
+)
 def test_the_reference(section, train, capsys):
     found = train("out", section)
     assert found[1] < found[0]
@@ -97,6 +100,14 @@ def test_the_command(install, site, cli, tiny):
     assert status == 0, err
     expected = [each.sum() for each in crosstune.load(model=tiny).logprobs(tiny_rows(4))]
     assert list(map(float, out.split())) == pytest.approx(expected)
+
+
+def test_the_exporter(install, cli, tiny):
+    install("acme_npz", SECTIONS["Exporter"]["python"], "[crosstune]\nacme = acme_npz\n")
+    status, _, err = cli("export", tiny, "--output-dir", "out", "--format", "npz")
+    assert status == 0, err
+    assert np.load("out/model.npz")["model.norm.weight"].dtype == np.float16
+    assert 'numpy.load("model.npz")' in Path("out/README.md").read_text()
 
 
 def test_the_optimizer_is_the_same_on_both_backends(train):

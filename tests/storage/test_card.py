@@ -75,3 +75,23 @@ def test_nothing_that_is_uploaded_has_a_secret_or_a_local_path(tmp_path):
     own = {"run.yaml", "data_summary.json", "metrics.jsonl"}
     for file in (file for file in (tmp_path / "out").iterdir() if file.name not in own):
         assert b"SECRET" not in file.read_bytes() and bytes(tmp_path) not in file.read_bytes(), file.name
+
+
+@pytest.mark.parametrize("kind", ["chat", "text", "classifier"])
+def test_an_exported_card_s_code_runs_that_kind_of_model(kind, tmp_path, cli, monkeypatch):
+    base = tiny_model(tmp_path / "base")
+    if kind == "text":
+        (base / "chat_template.jinja").unlink()
+    elif kind == "classifier":
+        transformers.AutoModelForSequenceClassification.from_pretrained(base).save_pretrained(base)
+    else:
+        (base / "chat_template.jinja").write_text("{{ mood }}")
+        (base / "run.yaml").write_text("chat_template_kwargs: {mood: calm}")
+    assert cli("export", base, "--output-dir", tmp_path / "plain")[0] == 0
+    monkeypatch.chdir(tmp_path / "plain")
+    (code,) = re.findall(r"```python\n(.*?)```", (tmp_path / "plain/README.md").read_text(), re.DOTALL)
+    exec(code, names := {})
+    assert type(names["model"]).__name__.endswith("Classification") == (kind == "classifier")
+    assert names["tokenizer"].decode(names["inputs"]["input_ids"][0]) == (
+        "calm" if kind == "chat" else "Hello"
+    )

@@ -6,7 +6,7 @@ from crosstune.cli.help import keys_text, parse_arguments
 from crosstune.errors import UserError
 from crosstune.storage.export import ExportOptions, export
 
-ABOUT = "SOURCE is a checkpoint, an adapter or a run's output. LoRA is merged. No framework is needed."
+ABOUT = "SOURCE is a checkpoint, an adapter or a run's output. LoRA is merged."
 
 
 def command(arguments: Sequence[str]) -> None:

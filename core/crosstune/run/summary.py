@@ -5,6 +5,7 @@ import shlex
 from crosstune.models.base import BASE_CONFIG
 from crosstune.models.heads import Head
 from crosstune.monitor.scores import described
+from crosstune.registry import Registry
 from crosstune.run.options import TrainerConfig
 from crosstune.run.run import Run
 from crosstune.storage.card import CARD
@@ -23,9 +24,18 @@ def closing_summary(run: Run, url: str, head: Head) -> str:
         commands.append(head.command.format(folder))
     if run.config.lora_r is not None:
         lines += _adapter_notes(run.config)
-        commands.append(f"export {folder} --output-dir {shlex.quote(url.rstrip('/') + '-merged')}")
+        commands.append(f"{_export(url, 'merged')} --dtype auto")
+    elif run.config.save_dtype == "fp32" and not run.config.from_scratch:
+        commands.append(f"{_export(url, 'export')} --dtype auto")
+    if head.predicts_tokens:
+        formats = Registry.list_implementations("exporter")
+        commands += [f"{_export(url, name)} --format {name}" for name in formats]
     commands.append(f"report {folder}")
     return "\n".join([*lines, "Next:", *(f"  crosstune {command}" for command in commands)])
+
+
+def _export(url: str, suffix: str) -> str:
+    return shlex.join(["export", url, "--output-dir", f"{url.rstrip('/')}-{suffix}"])
 
 
 def _adapter_notes(config: TrainerConfig) -> list[str]:

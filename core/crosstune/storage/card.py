@@ -12,6 +12,7 @@ from crosstune.config.secrets import without_secrets
 from crosstune.errors import UserError
 from crosstune.models.adapter import Adapter
 from crosstune.models.base import BASE_CONFIG
+from crosstune.models.heads import Head
 from crosstune.models.hub import is_hub_name
 
 logger = logging.getLogger(__name__)
@@ -47,17 +48,43 @@ tokenizer = AutoTokenizer.from_pretrained(folder)
 {refused}To serve it, merge it into a plain model:
 
 ```sh
-crosstune export . --output-dir ../merged
+crosstune export . --output-dir ../merged --dtype auto
 ```
 """
+_MODEL_USAGE = """
+## Use
+
+```python
+from transformers import {auto}, AutoTokenizer
+
+folder = "."  # Where these files are.
+model = {auto}.from_pretrained(folder)
+{example}```
+"""
+_TOKENIZER = "tokenizer = AutoTokenizer.from_pretrained(folder)\n\n"
+_CHAT = """messages = [{"role": "user", "content": "Hello"}]
+inputs = tokenizer.apply_chat_template(
+    messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"%s
+)
+"""
+_TEXT = 'inputs = tokenizer("Hello", return_tensors="pt")\n'
+_GENERATE = """ids = model.generate(inputs["input_ids"], max_new_tokens=64, do_sample=False)
+print(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+"""
+_SCORE = "print(model.config.id2label, model(**inputs).logits)\n"
 
 
 def model_card(
-    base: str | None, settings: Mapping[str, Any], results: Mapping[str, Any], *, is_adapter: bool
+    base: str | None,
+    settings: Mapping[str, Any],
+    results: Mapping[str, Any],
+    *,
+    is_adapter: bool,
+    library: str | None = None,
 ) -> str:
     """`settings` is a run's config as JSON. Cards get shared, so paths and URLs are cut short."""
     metadata: dict[str, Any] = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": library or ("peft" if is_adapter else "transformers"),
         "tags": ["crosstune"],
     }
     if base and is_hub_name(base) and not Path(base).exists():
@@ -81,6 +108,20 @@ def adapter_usage(adapter: Adapter, config: Any) -> str:
         new_head="" if head.predicts_tokens else ", ignore_mismatched_sizes=True",
         refused=refused if adapter.lora.token_ids or adapter.saved else "",
     )
+
+
+def model_usage(head: Head, config: Any, tokenizer: Any, settings: Mapping[str, Any]) -> str:
+    """The card's section on loading a whole model, and using it as it was trained."""
+    if tokenizer is None:
+        return _MODEL_USAGE.format(auto=head.loader(config), example="")
+    if not head.predicts_tokens:
+        example = _TEXT + _SCORE
+    elif tokenizer.chat_template:
+        variables = settings.get("chat_template_kwargs")
+        example = _CHAT % (f", **{dict(variables)!r}" if variables else "") + _GENERATE
+    else:
+        example = _TEXT + _GENERATE
+    return _MODEL_USAGE.format(auto=head.loader(config), example=_TOKENIZER + example)
 
 
 def _name(name: str) -> str:

@@ -1,27 +1,31 @@
-"""Turns a checkpoint or an adapter into a plain Hugging Face folder, with numpy alone."""
+"""Turns a checkpoint or an adapter into a plain Hugging Face folder with numpy alone, or another format."""
 
 import contextlib
 import copy
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import attrs
 
+from crosstune.config.components import build_component, component_name
 from crosstune.config.files import read_config
 from crosstune.config.schema import Options, changed, option, options
 from crosstune.data.tokens.tokenizer import TokenizerOptions, load_tokenizer
-from crosstune.errors import UserError
+from crosstune.errors import UserError, did_you_mean
 from crosstune.models import adapter
 from crosstune.models.base import find_model
 from crosstune.models.heads import Head, saved_head
+from crosstune.models.hub import download
 from crosstune.models.options import ModelOptions
 from crosstune.models.spec import ModelSpec
+from crosstune.registry import Registry
 from crosstune.storage import card
 from crosstune.storage.base_digest import DIGEST_KEY, base_digest
 from crosstune.storage.checkpoint import MANIFEST, open_checkpoint
+from crosstune.storage.exporter import ExportedModel, Exporter
 from crosstune.storage.merge import merged_weights
 from crosstune.storage.model_files import ModelFiles, remote_code
 from crosstune.storage.ownership import RUN_FILE, publish_model
@@ -30,14 +34,22 @@ from crosstune.storage.tokenizer_files import companion_files
 
 logger = logging.getLogger(__name__)
 
+PLAIN = "hf"
+_PLAIN_DTYPES = ("fp32", "bf16", "fp16")
+_SPELLINGS = {"float32": "fp32", "f32": "fp32", "bfloat16": "bf16", "float16": "fp16", "f16": "fp16"}
+
 
 @options
 class ExportOptions(Options):
     """Export"""
 
     output_dir: str | None = option(default=None, help="Where to write the model.")
-    dtype: Literal["fp32", "bf16", "fp16", "float32", "bfloat16", "float16"] = option(
-        default="fp32", help="Of the written weights."
+    format: str | Mapping[str, Any] = option(
+        default=PLAIN, help="hf for a Hugging Face folder, or a plugin's, such as gguf."
+    )
+    dtype: str | None = option(
+        default=None,
+        help="fp32 (the default), bf16, fp16, or auto for the base's. gguf adds q8_0, and defaults to fp16.",
     )
     overwrite_output_dir: bool = option(default=False, help="Replace a model that is already there.")
     trust_remote_code: bool = option(default=False, help="Run Python code that comes with the model.")
@@ -49,6 +61,9 @@ class ExportOptions(Options):
 def export(source: str, options: ExportOptions) -> None:
     if options.output_dir is None:
         raise UserError("Say where the model goes, with `--output-dir`.")
+    exporter = _exporter(options.format)
+    offered = exporter.dtypes if exporter else _PLAIN_DTYPES
+    dtype = _checked_dtype(options.dtype, offered)
     store = open_store(options.output_dir)
     if _is_at(source, store):
         raise UserError(f"{source} can't be exported onto itself. Choose another `--output-dir`.")
@@ -58,7 +73,6 @@ def export(source: str, options: ExportOptions) -> None:
     if options.push_to_hub:
         name = options.hub_model_id or Path(options.output_dir).name
         repository = card.create_repository(name, private=options.hub_private_repo)
-    dtype = options.dtype.replace("bfloat", "bf").replace("float", "fp")
 
     with _opened(source) as origin, store.claimed(), store.staging() as staged:
         model = ModelOptions(model=origin.folder, trust_remote_code=options.trust_remote_code)
@@ -84,14 +98,67 @@ def export(source: str, options: ExportOptions) -> None:
             base_name=base.name if spec.lora else origin.trained_from,
             copied=copied | remote_code(config),
         )
-        files.write(staged, weights, dtype)
-        files.write_card(staged, origin.settings, {})
+        if dtype == "auto":
+            dtype = _checked_dtype(_base_dtype(spec, origin), offered)
+        if exporter:
+            with store.staging() as plain:
+                files.write(plain, weights, "fp32")  # So that the weights are rounded only once.
+                variables = origin.settings.get("chat_template_kwargs") or {}
+                exported = ExportedModel(plain, Path(store.url).resolve().name, dtype, tokenizer, variables)
+                usage = f"\n## Use\n\n{exporter.write(exported, staged)}"
+        else:
+            files.write(staged, weights, dtype)
+            usage = card.model_usage(head, config, tokenizer, origin.settings)
+        library = component_name("exporter", options.format) if exporter else None
+        text = card.model_card(files.base_name, origin.settings, {}, is_adapter=False, library=library)
+        (staged / card.CARD).write_text(text + usage, encoding="utf-8")
         try:
             if repository:
                 card.upload(staged, repository)
         finally:
-            publish_model(store, staged)
+            (_publish_beside if exporter else publish_model)(store, staged)
     logger.info("Wrote %s, in %s.", store.url, dtype)
+
+
+def _exporter(entry: str | Mapping[str, Any]) -> Exporter | None:
+    if entry == PLAIN:
+        return None
+    if component_name("exporter", entry) == "gguf" and not Registry.exists("exporter", "gguf"):
+        raise UserError("The format gguf is a plugin's. Install it: pip install ./plugins/crosstune-gguf")
+    exporter: Exporter = build_component("exporter", entry)
+    return exporter
+
+
+def _checked_dtype(asked: str | None, offered: Sequence[str]) -> str:
+    if asked is None:
+        return offered[0]
+    choices = [*offered, "auto"]
+    if (dtype := _SPELLINGS.get(asked, asked)) not in choices:
+        raise UserError(
+            f"`dtype` must be one of {', '.join(choices)} in this `format`, not {asked!r}."
+            f"{did_you_mean(asked, choices)}"
+        )
+    return dtype
+
+
+def _base_dtype(spec: ModelSpec, origin: "_Origin") -> str:
+    """An adapter's base is at hand. Of a whole model's, which may be large, only the config is fetched."""
+    if not spec.lora and origin.trained_from:
+        try:
+            fields = json.loads((download(origin.trained_from, ["config.json"]) / "config.json").read_bytes())
+            fields = fields.get("text_config", {}) | fields
+            return _SPELLINGS[fields.get("dtype") or fields["torch_dtype"]]
+        except (UserError, OSError, KeyError):
+            logger.warning("The dtype of %s can't be read, so this model keeps its own.", origin.trained_from)
+    # A model in 16 bits may keep a few tensors in 32, and a quantised one has only a few in either.
+    return "bf16" if "BF16" in spec.stored.dtypes else "fp16" if "F16" in spec.stored.dtypes else "fp32"
+
+
+def _publish_beside(store: Store, staged: Path) -> None:
+    """Another format replaces only the files of the same names, and never the user's own README."""
+    if card.CARD_MARK.encode() not in (store.read(card.CARD) or card.CARD_MARK.encode()):
+        (staged / card.CARD).unlink()
+    store.publish_files(staged)
 
 
 @attrs.frozen
