@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from crosstune.compat.rules import Renamed
+from crosstune.compat.rules import Renamed, is_off
 from crosstune.compat.table import RULES, TRL_SCRIPT_KEYS
 
 _SETTINGS = {key: rule.to for key, rule in RULES.items() if isinstance(rule, Renamed)} | {
+    "bf16": "precision",
     "chat_template_path": "chat_template",
     "dataset_name": "dataset",
     "datasets": "dataset",
@@ -42,6 +43,10 @@ def overlaid(file: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any
     """`flags`, and the keys of `file` that no flag gives in any spelling."""
     given = {_setting(key) for key in flags}
     parts = {part for key in flags for part in _PARTS.get(key, ())}
+    if not is_off(flags.get("fp16")):
+        given.add("precision")
+    if not is_off(flags.get("bf16")):
+        parts.add("fp16")
     kept = {key: value for key, value in file.items() if _setting(key) not in given and key not in parts}
     kept |= {key: "steps" for key, steps in _STRATEGIES.items() if key in kept and steps in flags}
     if flags.get("lora_r") is not None and any(key in file for key in (*TRL_SCRIPT_KEYS, "use_peft")):

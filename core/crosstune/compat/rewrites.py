@@ -15,7 +15,8 @@ from crosstune.errors import UserError
 
 PEFT_DEFAULTS = {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
 _LORA_KEYS = (*PEFT_DEFAULTS, "lora_target_modules", "modules_to_save", "use_rslora")
-_Dtype = Literal["auto", "float32", "bfloat16"]
+_Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+_HALF_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
 
 
 def _cadence(draft: Translation) -> None:
@@ -86,11 +87,19 @@ def _schedule(draft: Translation) -> None:
 
 
 def _precision(draft: Translation) -> None:
+    bf16, fp16 = draft.get("bf16", bool), draft.get("fp16", bool)
+    if fp16:
+        draft.put("precision", "fp16", "fp16")
+    is_fp16 = draft.ours.get("precision") == "fp16"
+    if is_fp16 and fp16 is False:
+        raise UserError("`precision: fp16` and `fp16: false` are the same setting. Keep one.")
+    if bf16 or (bf16 is False and not is_fp16):
+        draft.put("precision", "bf16" if bf16 else "fp32", "bf16")
     for key in ("dtype", "torch_dtype"):
         if draft.get(key) is None:
             continue
-        if convert(key, str(draft.get(key)).removeprefix("torch."), _Dtype) == "bfloat16":
-            precision = draft.ours.setdefault("precision", "bf16")
+        if half := _HALF_PRECISIONS.get(convert(key, str(draft.get(key)).removeprefix("torch."), _Dtype)):
+            precision = draft.ours.setdefault("precision", half)
             draft.notices.append(f"`{key}`: the arithmetic is {precision}, and trainable weights stay fp32.")
 
 
@@ -114,6 +123,14 @@ def _tokenizer(draft: Translation) -> None:
 def _sharding(draft: Translation) -> None:
     if not is_off(draft.get("fsdp")):
         draft.put("sharding", "none" if "no_shard" in str(draft.get("fsdp")).lower() else "fsdp", "fsdp")
+    if (sizes := draft.get("parallelism_config")) is not None:
+        size = sizes.get("cp_size") if isinstance(sizes, Mapping) else getattr(sizes, "cp_size", None)
+        if size not in (None, 1):
+            draft.put("context_parallel", size, "parallelism_config")
+        draft.notices.append(
+            "Of `parallelism_config`, only a `cp_size` given in place is read. `devices`, `sharding` and "
+            "`mesh` lay out the run."
+        )
 
 
 def _loggers(draft: Translation) -> None:

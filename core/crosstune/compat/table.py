@@ -23,7 +23,7 @@ _FSDP = "For several GPUs, set `devices` and, to shard the model, `sharding: fsd
 
 TRANSFORMERS: dict[str, Rule] = {
     "activation_checkpointing": Renamed("gradient_checkpointing"),
-    "bf16": Renamed("precision", {True: "bf16", False: "fp32"}),
+    **each("bf16 fp16", Rewritten("`precision`: the one that is true; otherwise `bf16: false` is fp32")),
     "data_seed": Renamed("seed"),
     "resume_from_checkpoint": Renamed("resume"),
     "train_sampling_strategy": Renamed(
@@ -34,6 +34,7 @@ TRANSFORMERS: dict[str, Rule] = {
     "warmup_ratio": Rewritten("`warmup_steps`, unless that is above 0"),
     "lr_scheduler_kwargs": Rewritten("the options of `lr_scheduler_type`"),
     "fsdp": Rewritten("`sharding: fsdp`"),
+    "parallelism_config": Rewritten("its `cp_size` is `context_parallel`; the rest gets a notice"),
     "logging_dir": Rewritten("the `folder` of the tensorboard logger"),
     **each(
         "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_in_order "
@@ -51,7 +52,7 @@ TRANSFORMERS: dict[str, Rule] = {
         _KERNELS,
     ),
     **each(
-        "accelerator_config parallelism_config fsdp_config local_rank ddp_backend "
+        "accelerator_config fsdp_config local_rank ddp_backend "
         "ddp_static_graph ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers",
         _DEVICES,
     ),
@@ -78,7 +79,6 @@ TRANSFORMERS: dict[str, Rule] = {
     **each("hub_strategy hub_always_push", Ignored("`push_to_hub` uploads once, at the end")),
     "hub_token": Ignored("the token comes from HF_TOKEN or `hf auth login`"),
     "average_tokens_across_devices": Ignored("the loss is always the mean over the whole step"),
-    "fp16": Refused("Use `precision: bf16`, or fp32."),
     **each("optim_args optim_target_modules", _OPTIMIZER),
     "label_smoothing_factor": Refused(),
     "neftune_noise_alpha": Refused("It belongs to `trainer: neftune`, of the plugin crosstune-extras."),
@@ -102,7 +102,10 @@ TRL: dict[str, Rule] = {
     "use_peft": Rewritten("LoRA, with TRL's `lora_r: 16`, `lora_alpha: 32` and `lora_dropout: 0.05`"),
     **each("eos_token pad_token", Rewritten("`special_tokens`")),
     "chat_template_path": Rewritten("`chat_template`, if it is a file; a tokenizer's name is refused"),
-    **each("dtype torch_dtype", Rewritten("`precision: bf16` for bfloat16; float16 is refused")),
+    **each(
+        "dtype torch_dtype",
+        Rewritten("`precision: bf16` for bfloat16 and `fp16` for float16, unless it is set"),
+    ),
     "model_init_kwargs": Rewritten("its `dtype`, `revision` and the like are read as keys"),
     "env": Rewritten("environment variables, set before the backend starts"),
     **each("dataset_num_proc dataset_batch_size num_of_sequences chars_per_token", _LOADING),
