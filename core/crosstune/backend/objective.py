@@ -17,6 +17,10 @@ Losses = Array | tuple[Array, Mapping[str, Array]]
 REFERENCE = "reference_logprobs"
 """The name under which stored reference log-probabilities travel in `Batch.target_values`."""
 
+STEP, MEANS, MEASURING = "crosstune.step", "crosstune.mean.", "crosstune.measuring"
+"""Names in `Batch.unit_values`: the step's number, the prefix of its statistics, and the mark of the pass
+that finds those. As arrays they reach any backend, and a new value compiles nothing."""
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -75,6 +79,19 @@ class Outputs:
         """[S] How many targets each sequence has."""
         return self.sum(self._xp.ones_like(self._batch.target_weights))
 
+    @property
+    def step(self) -> Array:
+        """[] How many steps the weights have taken: 0 in the first."""
+        return self._batch.unit_values[STEP][0]
+
+    def step_mean(self, name: str) -> Array:
+        """[...] The mean over all the step's units of a value from `step_statistics`. It has no gradient."""
+        if MEANS + name not in self._batch.unit_values:
+            raise UserError(
+                f"`outputs.step_mean({name!r})` is for `loss`, once `step_statistics` gives that."
+            )
+        return self._batch.unit_values[MEANS + name][0]
+
     def __getitem__(self, name: str) -> Array:
         """A value that the transform attached: [U, ...] for an example's, [N, ...] for a token's."""
         values = {**self._batch.target_values, **self._batch.unit_values}
@@ -118,6 +135,8 @@ class Objective:
     loss: Callable[[Outputs, Namespace], Losses]
     score_logits: Callable[[Array, Mapping[str, Array], Namespace], Array] | None = None
     """(logits [C, V], each frozen model's logits [C, V], xp) -> [C], for one chunk of targets."""
+    step_statistics: Callable[[Outputs, Namespace], Mapping[str, Array]] | None = None
+    """Named values, each [U, ...], whose means over the whole step `loss` reads."""
     live_reference: bool = False
     """The engine must produce `reference_logprobs`: with the adapter off, no dropout and no gradient."""
 
@@ -139,9 +158,12 @@ class Objective:
         """
         if REFERENCE in batch.target_values:
             produced = {**produced, REFERENCE: batch.target_values[REFERENCE]}
-        result = self.loss(Outputs(batch, xp, produced, stop_gradient), xp)
+        outputs, weights = Outputs(batch, xp, produced, stop_gradient), batch.unit_weights
+        if self.step_statistics and MEASURING in batch.unit_values:
+            result: Losses = xp.zeros_like(weights), self.step_statistics(outputs, xp)
+        else:
+            result = self.loss(outputs, xp)
         losses, metrics = result if isinstance(result, tuple) else (result, {})
-        weights = batch.unit_weights
         totals = {}
         for name, values in {**metrics, "loss": losses}.items():
             shape = tuple(values.shape)

@@ -1,6 +1,6 @@
 """Lays out a step as rounds. In a round, every data-parallel replica runs one micro-batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 import attrs
@@ -56,6 +56,11 @@ class Round:
     batches: list[Batch]
     samples: list[list[Sample]]
     """What each batch holds; empty for a filler."""
+
+
+def total_weight(rounds: Iterable[Round]) -> float:
+    """How many real units they have."""
+    return sum(float(batch.unit_weights.sum(dtype=np.float64)) for each in rounds for batch in each.batches)
 
 
 @attrs.frozen(kw_only=True)

@@ -60,6 +60,13 @@ class RunView(Protocol):
     def logs(self, result: StepResult) -> bool: ...
 
 
+@attrs.frozen
+class Listeners:
+    recorders: Sequence[Any]
+    """They hear each event first, but an evaluation last, with the metrics that hooks have added."""
+    hooks: Sequence[Any]
+
+
 class _Manager(pluggy.PluginManager):
     """A module marks its hooks with `@hookimpl`. For a callback object, the method's name is enough."""
 

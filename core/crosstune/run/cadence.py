@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from crosstune.run.evaluation import Best, evaluate, metric_name
+from crosstune.run.evaluation import Best, added_metrics, evaluate, metric_name
 from crosstune.run.grading import KeepReplies
 from crosstune.run.learner import Learner, Position
 from crosstune.run.processes import on_main
@@ -35,6 +35,10 @@ class Evaluations:
     run: Run
     learner: Learner
     notify: Notify
+    hooks: Callable[..., object]
+    """The `on_evaluation` of those who may add metrics."""
+    recorders: Callable[..., object]
+    """That of those who keep or show them."""
     log: Callable[[Mapping[str, Any]], None]
     keep_replies: KeepReplies
     best: Best
@@ -46,7 +50,8 @@ class Evaluations:
 
     def is_due(self, position: Position) -> bool:
         scheduled = is_due(self.run.config.eval_steps, position) or position.step == self.run.total_steps
-        return self.overdue or (scheduled and position.step > self.evaluated_step)
+        wanted = scheduled or "evaluation" in self.run.requests
+        return self.overdue or (wanted and position.step > self.evaluated_step)
 
     @property
     def out_of_patience(self) -> bool:
@@ -57,18 +62,25 @@ class Evaluations:
         """The state changes only at the end, so that a resume repeats an evaluation that was cut short."""
         run, best = self.run, self.best
         if metrics := evaluate(self.learner, self.keep_replies):
-            run.evaluation = self.scores[run.step] = metrics
+            run.evaluation = self.scores[run.step] = metrics = self._with_additions(metrics)
             if run.step:  # The untrained model has no checkpoint, and so can't be the best.
                 best = best.after(run.config, run.step, metrics)
             elif self.learner.plan.recipe.online:
                 metric_name(run.config.metric_for_best_model, metrics)  # Only to refuse a wrong one early.
-            self.notify(lambda: run.events.on_evaluation(run=run, metrics=metrics))
+            run.best = best
+            self.notify(lambda: self.recorders(run=run, metrics=metrics))
         if run.config.sample_prompts:
             replies = self._replies(run.config.sample_prompts)
             on_main(self.learner.cluster, lambda: self._show(replies))
         self.best, self.overdue, self.evaluated_step = best, False, run.step
         if self.out_of_patience:
             run.stop(f"{best.metric} has not improved since step {best.step}")
+
+    def _with_additions(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Only the main process's additions count, so that all agree on the best step."""
+        self.run.evaluation = offered = dict(metrics)
+        self.notify(lambda: self.hooks(run=self.run, metrics=offered))
+        return metrics | on_main(self.learner.cluster, lambda: added_metrics(metrics, offered))
 
     def _replies(self, texts: Sequence[str]) -> list[tuple[str, str]]:
         prompts = [as_spoken(self.learner.plan, text) for text in texts]
@@ -96,7 +108,7 @@ class Checkpoints:
         run, config = self.run, self.run.config
         ending = config.save_steps != 0 and (run.stop_reason is not None or position.step == run.total_steps)
         new_best = config.load_best_model_at_end and self.evaluations.best.step == position.step
-        return is_due(config.save_steps, position) or ending or new_best
+        return is_due(config.save_steps, position) or ending or new_best or "checkpoint" in run.requests
 
     def save(self, position: Position) -> None:
         if position.step == self.saved.step:

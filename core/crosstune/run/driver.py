@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from crosstune.monitor.events import StepResult, event_relay
+from crosstune.monitor.events import Listeners, StepResult, event_relay
 from crosstune.monitor.metrics import MetricsLog, logged_scores
 from crosstune.monitor.progress import ProgressDisplay
 from crosstune.monitor.replies import log_replies
@@ -27,19 +27,32 @@ logger = logging.getLogger(__name__)
 
 
 class Driver:
-    def __init__(self, run: Run, learner: Learner, store: Store, start: Manifest, signals: list[int]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        learner: Learner,
+        store: Store,
+        start: Manifest,
+        signals: list[int],
+        listeners: Listeners,
+    ) -> None:
         """`store` is ready for the run, and holds the checkpoint of `start` unless that is step 0."""
         self._run, self._learner, self._store, self._signals = run, learner, store, signals
         self._start, self._log = start, MetricsLog(store)
         samples_replies = learner.plan.exam or (learner.plan.recipe.online and learner.plan.data.evaluation)
         self._scores_untrained = bool(samples_replies) and not start.step
+        self._display = ProgressDisplay(learner.cluster.peak_memory, evaluates_first=self._scores_untrained)
+        recorders = [*([self._log, self._display] if run.is_main else []), *listeners.recorders]
+        run.events, run.best = event_relay([*recorders, *listeners.hooks]), Best(**start.best)
         self._evaluations = Evaluations(
             run=run,
             learner=learner,
             notify=self._notify,
+            hooks=event_relay(listeners.hooks).on_evaluation,
+            recorders=event_relay(recorders).on_evaluation,
             log=self._log.write,
             keep_replies=partial(log_replies, store),
-            best=Best(**start.best),
+            best=run.best,
             scores={},
             overdue=start.evaluation_due,
             evaluated_step=start.step,
@@ -53,14 +66,12 @@ class Driver:
             saved=start,
         )
 
-    def drive(self, listeners: Sequence[Any], repository: str | None) -> None:
+    def drive(self, repository: str | None) -> None:
         """A signal ends the process, with the status that it would have given."""
         run, learner = self._run, self._learner
         steps = train_steps(learner)
-        display = ProgressDisplay(learner.cluster.peak_memory, evaluates_first=self._scores_untrained)
-        run.events = event_relay([self._log, display, *listeners] if run.is_main else listeners)
         try:
-            with contextlib.closing(display), contextlib.closing(steps):
+            with contextlib.closing(self._display), contextlib.closing(steps):
                 self._take(steps)
             if not run.signal:
                 self._write_output(repository)
@@ -83,7 +94,7 @@ class Driver:
             evaluations.evaluate()
         if evaluations.out_of_patience or (resumed_by_evaluating and run.stop_reason):
             return
-        for result in steps:
+        for result in self._announced(steps):
             run.step, run.loss, position = result.step, result.loss, self._learner.position
             self._notify(lambda: run.events.on_step(run=run, result=result))  # noqa: B023 - called at once
             checkpoints.prune()
@@ -95,6 +106,16 @@ class Driver:
             if run.stop_reason:
                 break
 
+    def _announced(self, steps: Iterator[StepResult]) -> Iterator[StepResult]:
+        run = self._run
+        while run.step < run.total_steps:
+            run.requests.clear()
+            if run.before_step:
+                self._notify(run.before_step)
+            if (result := next(steps, None)) is None:
+                return
+            yield result
+
     def _send(self, event: Callable[..., object]) -> None:
         def call() -> None:
             event(run=self._run)
@@ -102,14 +123,15 @@ class Driver:
         on_all(self._learner.cluster, call)
 
     def _notify(self, hooks: Callable[[], object]) -> None:
-        """Makes one process's wish to stop, or the signal that it got, everyone's."""
+        """Makes one process's wishes, and the signal that it got, everyone's."""
         run = self._run
 
-        def wishes() -> tuple[str | None, list[int]]:
+        def wishes() -> tuple[str | None, list[int], list[Any]]:
             hooks()
-            return run.stop_reason, self._signals[:1]
+            return run.stop_reason, self._signals[:1], list(run.requests)
 
-        for reason, signal in on_all(self._learner.cluster, wishes):
+        for reason, signal, requests in on_all(self._learner.cluster, wishes):
+            run.requests.update(requests)
             if signal and run.step < run.total_steps:
                 run.signal, reason = signal[0], "interrupted"
             if reason:
@@ -123,7 +145,8 @@ class Driver:
             results = {"steps": best.step, str(best.metric): best.value}
         results |= self._evaluations.scores.get(results["steps"], {})
         results["changed on resume"] = [str(Change(**each)) for each in self._start.changes] or None
-        self._learner.writer.model(self._store, run.step, results, repository)
+        self._learner.results = results
+        self._learner.write(self._store, repository)
         on_main(self._learner.cluster, self._discard_replaced)
 
     def _load_best(self, best: Best) -> None:

@@ -14,18 +14,31 @@ from crosstune.monitor.scores import REWARDS, metric_prefix
 from crosstune.run.grading import KeepReplies, grade
 from crosstune.run.learner import Learner
 from crosstune.run.options import CadenceOptions
+from crosstune.run.plan import with_evaluation
 
 logger = logging.getLogger(__name__)
 
 _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "error")
+_NOT_SCORES = ("step", "loss", "prompt")
+"""These tell the kinds of line in `metrics.jsonl` apart."""
 
 
 def evaluate(learner: Learner, keep_replies: KeepReplies | None = None) -> dict[str, float]:
     """The losses, the trainer's metrics, and the scores of `eval_reward_funcs`."""
-    losses, rewards = score_losses(learner), grade(learner, keep_replies)
+    losses, rewards = score_losses(learner) | _score_predictions(learner), grade(learner, keep_replies)
     if hidden := sorted(losses.keys() & rewards.keys()):
         logger.warning("A reward's score replaces the trainer's own %s. Rename it to have both.", hidden[0])
     return losses | rewards
+
+
+def evaluate_on(learner: Learner, eval_dataset: Any) -> dict[str, float]:
+    """As `evaluate`, on other data than the plan's."""
+    plan = with_evaluation(learner.plan, eval_dataset)
+    plan.data.log_reports()
+    if learner.references:
+        for feed in plan.data.evaluation.values():
+            learner.references.compute(feed, feed.steps(), learner.predict_untrained)
+    return evaluate(learner.under(plan))
 
 
 def score_losses(learner: Learner, *, most_batches: int | None = None) -> dict[str, float]:
@@ -42,6 +55,27 @@ def score_losses(learner: Learner, *, most_batches: int | None = None) -> dict[s
     return metrics
 
 
+def _score_predictions(learner: Learner) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    if score := learner.plan.recipe.score_predictions:
+        for name, feed in learner.plan.data.evaluation.items():
+            samples = [sample for step in feed.steps() for sample in step.samples]
+            scores = score(samples, learner.predict(samples))
+            metrics |= {metric_prefix(name) + key: value for key, value in scores.items()}
+    return metrics
+
+
+def added_metrics(before: Mapping[str, float], after: Mapping[str, Any]) -> dict[str, float]:
+    """What hooks have added to an evaluation's metrics."""
+    added = {}
+    for name in [name for name in after if name not in before and name not in _NOT_SCORES]:
+        try:
+            added[name] = float(after[name])
+        except (TypeError, ValueError, RuntimeError):
+            logger.warning("A hook added the metric `%s`, which is not a number, and so isn't logged.", name)
+    return added
+
+
 @attrs.frozen(kw_only=True)
 class Best:
     """The best evaluation so far. Checkpoints store these fields."""
@@ -54,7 +88,7 @@ class Best:
     def after(self, options: CadenceOptions, step: int, metrics: Mapping[str, Any]) -> "Best":
         name = metric_name(options.metric_for_best_model, metrics)
         best = self if name == self.metric else Best(metric=name)
-        sign = 1 if _is_greater_better(name, options.greater_is_better) else -1
+        sign = 1 if is_greater_better(name, options.greater_is_better) else -1
         if math.isfinite(metrics[name]) and (best.value is None or sign * metrics[name] > sign * best.value):
             return Best(metric=name, value=metrics[name], step=step)
         return attrs.evolve(best, evaluations_since=best.evaluations_since + 1)
@@ -64,12 +98,12 @@ class Best:
         name, asked = self.metric or "", options.metric_for_best_model
         same_metric = name.endswith("loss") if asked is None else name in (asked, f"eval_{asked}")
         directions = {
-            _is_greater_better(name, each) for each in (was_greater_better, options.greater_is_better)
+            is_greater_better(name, each) for each in (was_greater_better, options.greater_is_better)
         }
         return same_metric and len(directions) == 1
 
 
-def _is_greater_better(metric: str, given: bool | None) -> bool:
+def is_greater_better(metric: str, given: bool | None) -> bool:
     if given is not None:
         return given
     return REWARDS in metric or not metric.endswith(_LOWER_IS_BETTER)

@@ -1,5 +1,6 @@
 """The loaded model: a plan and an engine. Every command that computes starts from one."""
 
+import copy
 import logging
 import math
 import time
@@ -24,7 +25,7 @@ from crosstune.data.feeds.prefetch import prefetch
 from crosstune.data.samples import Sample, Step, digest_of
 from crosstune.data.tokens.follow_up import follow_up_ids
 from crosstune.errors import DivergedError, UserError
-from crosstune.layout.rounds import Collator, Layout, Round
+from crosstune.layout.rounds import Collator, Layout, Round, total_weight
 from crosstune.monitor.events import StepResult
 from crosstune.registry import Registry
 from crosstune.run.devices import Devices, explaining_memory
@@ -39,10 +40,11 @@ from crosstune.run.processes import everywhere, on_all, on_main
 from crosstune.run.reference import References, with_references
 from crosstune.run.rollouts import Drawn
 from crosstune.run.sampling import Sampler, SamplingOptions, prompt_tokens, stop_ids
+from crosstune.run.whole_step import add_totals, step_values, with_values
 from crosstune.sampling.responses import Respond
 from crosstune.sampling.rollout import Reply
 from crosstune.storage.base_digest import warn_of_changed_base
-from crosstune.storage.store import open_store
+from crosstune.storage.store import Store, open_store
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +111,8 @@ class Learner:
         self.position = Position()
         self.updating = False
         """The weights and the optimiser's state may be partly changed, and so belong to no step."""
+        self.results: Mapping[str, Any] = {}
+        """For the model card, once a run has ended with these weights."""
         self._loss_scale = LossScale() if config.precision == "fp16" else None
         self._rows = GivenRows(config, plan.encoder)
         self._untrained: Learner | None = None
@@ -174,7 +178,7 @@ class Learner:
         """As `logprobs`, from the model as it was loaded. For an online trainer that `needs_reference`."""
         if not (self.plan.recipe.online and self.plan.recipe.needs_reference):
             raise UserError("`reference_logprobs` is for an `OnlineTrainer` with `needs_reference = True`.")
-        return self._predict_untrained(self._drawer.samples(list(examples)))
+        return self.predict_untrained(self._drawer.samples(list(examples)))
 
     def logits(self, rows: Iterable[Any]) -> list[Tensor]:
         """For each row, a classifier's logits [sequences, classes]. Without dropout."""
@@ -234,9 +238,20 @@ class Learner:
 
     def save(self, output_dir: str | Path) -> None:
         """Write the model, or with LoRA the adapter, as `train` leaves it in its `output_dir`."""
-        self.writer.model(open_store(str(output_dir)), self.position.step, {"steps": self.position.step})
+        self.write(open_store(str(output_dir)))
 
     # What the core calls.
+
+    def write(self, store: Store, repository: str | None = None) -> None:
+        self.writer.model(
+            store, self.position.step, self.results or {"steps": self.position.step}, repository
+        )
+
+    def under(self, plan: Plan) -> "Learner":
+        """The same weights, to be scored as another plan says."""
+        other = copy.copy(self)
+        other.plan = plan
+        return other
 
     def laid_out(self, steps: Iterable[Step], feed: Feed) -> Iterator[tuple[Step, list[Round]]]:
         """Each step with its rounds, prepared while the one before it runs."""
@@ -264,14 +279,16 @@ class Learner:
         """
         engine, number = self.engine, self.position.step + 1
         # Weigh the whole step first and divide once, so that its layout can't matter.
-        weight = units or _total_weight(rounds) or 1.0
+        weight = units or total_weight(rounds) or 1.0
+        values = self._step_values(rounds)
+        rounds = with_values(rounds, values)
         balance = balance_arguments(self.plan, engine, rounds, weight)
         totals, grad_norm, computed = self._descend(rounds, weight, learning_rate, balance)
         if applied := np.isfinite(totals["loss"]) and math.isfinite(grad_norm):
             self.position = Position(number, step.position, step.ends_epoch, left or Drawn())
         self.updating = False
         if not applied:
-            error = self._diverged(rounds, float(totals["loss"]) / weight, grad_norm, sources)
+            error = self._diverged(rounds, values, float(totals["loss"]) / weight, grad_norm, sources)
             raise everywhere(self.cluster, error)
 
         of_experts = take_expert_metrics(totals, weight, balanced=bool(balance))
@@ -319,10 +336,8 @@ class Learner:
         totals: Totals = {}
         weight = 0.0
         for rounds in steps:
-            weight += _total_weight(rounds)
-            for each in rounds:
-                for name, total in self.engine.evaluate(each.batches).items():
-                    totals[name] = totals.get(name, 0) + np.asarray(total, np.float64)
+            weight += total_weight(rounds)
+            add_totals(totals, self.engine, with_values(rounds, self._step_values(rounds)))
         return self._summarize(totals, units or weight)
 
     def predict(self, samples: Sequence[Sample]) -> list[Tensor]:
@@ -335,6 +350,23 @@ class Learner:
                 ends = np.cumsum(list(map(count, members)), dtype=int)
                 found.update(zip(map(id, members), np.split(values, ends), strict=False))
         return [found[id(sample)] for sample in samples]
+
+    def predict_untrained(self, samples: Sequence[Sample]) -> list[Tensor]:
+        if not self.position.step:
+            return self.predict(samples)
+        if not self._initial:
+            self._untrained = self._untrained or self._copy_for_reference()
+            return self._untrained.predict(samples)
+        current, self.updating = self._copy_of_weights(), True
+        try:
+            self.engine.load_weights(self._initial)
+            return self.predict(samples)
+        finally:
+            self.engine.load_weights(current)
+            self.updating = False
+
+    def _step_values(self, rounds: list[Round]) -> dict[str, Tensor]:
+        return step_values(self.engine, self.plan.recipe.objective, rounds, self.position.step)
 
     def _descend(
         self, rounds: list[Round], weight: float, learning_rate: float, balance: Mapping[str, Any]
@@ -371,7 +403,7 @@ class Learner:
             cluster=self.cluster,
             layout=self.layout,
             rollout=partial(recipe.online.rollout, self),
-            reference=self._predict_untrained if recipe.needs_reference else None,
+            reference=self.predict_untrained if recipe.needs_reference else None,
         )
 
     def _by_row(self, samples: list[Sample]) -> list[Tensor]:
@@ -380,20 +412,6 @@ class Learner:
             for sample, values in zip(samples, self.predict(samples), strict=True):
                 by_row.setdefault(sample.row, []).append(values)
         return [np.concatenate(by_row[row]) for row in sorted(by_row)]
-
-    def _predict_untrained(self, samples: Sequence[Sample]) -> list[Tensor]:
-        if not self.position.step:
-            return self.predict(samples)
-        if not self._initial:
-            self._untrained = self._untrained or self._copy_for_reference()
-            return self._untrained.predict(samples)
-        current, self.updating = self._copy_of_weights(), True
-        try:
-            self.engine.load_weights(self._initial)
-            return self.predict(samples)
-        finally:
-            self.engine.load_weights(current)
-            self.updating = False
 
     def _copy_of_weights(self) -> dict[str, Tensor]:
         return {name: np.array(tensor) for name, tensor in self.engine.weights()}
@@ -432,10 +450,10 @@ class Learner:
         return {"loss": float(means["loss"]), **{name: float(value) for name, value in metrics.items()}}
 
     def _diverged(
-        self, rounds: list[Round], loss: float, norm: float, sources: Sequence[str]
+        self, rounds: list[Round], values: dict[str, Tensor], loss: float, norm: float, sources: Sequence[str]
     ) -> DivergedError:
         def is_bad(sample: Sample) -> bool:
-            alone = self.layout.rounds([sample])
+            alone = with_values(self.layout.rounds([sample]), values)
             return not all(np.isfinite(self.engine.evaluate(each.batches)["loss"]) for each in alone)
 
         samples = [sample for each in rounds for members in each.samples for sample in members]
@@ -450,10 +468,6 @@ class Learner:
             "Look at them with `crosstune inspect`, lower `learning_rate`, or try `precision: fp32`.",
             suspect_step=self.position.step,
         )
-
-
-def _total_weight(rounds: Iterable[Round]) -> float:
-    return sum(float(batch.unit_weights.sum(dtype=np.float64)) for each in rounds for batch in each.batches)
 
 
 def _dropout_seed(*numbers: int) -> int:

@@ -11,7 +11,7 @@ import attrs
 from crosstune.backend.engine import Task
 from crosstune.backend.vision import Vision
 from crosstune.config.components import build_component, component_name
-from crosstune.config.schema import own_value
+from crosstune.config.schema import changed, own_value
 from crosstune.data.feeds.feed import Data
 from crosstune.data.formats.rows import view
 from crosstune.data.images.reader import ImageReader
@@ -151,12 +151,7 @@ def make_plan(
     base = find_model(given, head, given.seed)
     _check_head(base.spec, given)
     rewards = evaluation_rewards(given, base.spec.head) if feeds and given.eval_dataset is not None else None
-    tokenizer = load_tokenizer(
-        given,
-        base.tokenizer,
-        trust_remote_code=given.trust_remote_code,
-        texts=lambda: (text for row in training_rows(given) for text in _strings(row.data)),
-    )
+    tokenizer = plan_tokenizer(given, base.tokenizer)
     images = image_reader(given, base, tokenizer)
     model_config = fitted_config(base.spec, tokenizer, set(read_roles(given.special_tokens or {})[0]))
     lora = plan_lora(given, base.spec, _new_token_ids(base.spec, tokenizer, given))
@@ -176,11 +171,7 @@ def make_plan(
     encoder = _encoder(config, recipe, tokenizer, model_config, images, packs=feeds)
     data = Data(None, {})
     if feeds:
-        online = recipe.online
-        sizes = (online.prompts_per_rollout, online.prompts_per_evaluation) if online else None
-        data = open_feeds(
-            config, encoder, recipe.stratify, config.backend, resuming=resumed is not None, batch_sizes=sizes
-        )
+        data = _feeds(config, encoder, recipe, resuming=resumed is not None)
     config, vision = plan_vision(config, spec, images, data if feeds else None, resumed)
     total_steps = _total_steps(config, _steps_per_epoch(data, recipe))
     return Plan(
@@ -195,6 +186,28 @@ def make_plan(
         spec=_without_dropout(spec) if config.disable_dropout else spec,
         exam=set_exam(rewards, data, config, recipe, encoder, model_config) if rewards else None,
         vision=vision,
+    )
+
+
+def with_evaluation(plan: Plan, eval_dataset: Any) -> Plan:
+    """The plan with these evaluation sets as all its data."""
+    config = changed(plan.config, dataset=None, streaming=False, eval_dataset=eval_dataset)
+    data, exam = _feeds(config, plan.encoder, plan.recipe), None
+    if has_images(data) and not plan.vision:
+        raise UserError(
+            "These rows have images, and the model was loaded for none. Use `crosstune.evaluate`."
+        )
+    if rewards := evaluation_rewards(config, plan.spec.head):
+        exam = set_exam(rewards, data, config, plan.recipe, plan.encoder, plan.model_config)
+    return attrs.evolve(plan, data=data, exam=exam)
+
+
+def plan_tokenizer(given: TrainerConfig, of_model: str | None) -> Any:
+    return load_tokenizer(
+        given,
+        of_model,
+        trust_remote_code=given.trust_remote_code,
+        texts=lambda: (text for row in training_rows(given) for text in _strings(row.data)),
     )
 
 
@@ -238,6 +251,12 @@ def _encoder(
         vocab_size=model_config.get_text_config().vocab_size,
         images=images,
     )
+
+
+def _feeds(config: TrainerConfig, encoder: Encoder, recipe: Recipe, *, resuming: bool = False) -> Data:
+    online = recipe.online
+    sizes = (online.prompts_per_rollout, online.prompts_per_evaluation) if online else None
+    return open_feeds(config, encoder, recipe.stratify, config.backend, resuming=resuming, batch_sizes=sizes)
 
 
 def _steps_per_epoch(data: Data, recipe: Recipe) -> int | None:

@@ -8,6 +8,7 @@ import attrs
 from crosstune.backend.engine import Tensor
 from crosstune.backend.objective import Objective
 from crosstune.data.examples import Example, Row
+from crosstune.data.samples import Sample
 from crosstune.layout.batch import Unit
 from crosstune.run.options import TrainerConfig
 from crosstune.run.rollouts import Online
@@ -30,6 +31,8 @@ class Recipe:
     frozen_models: Mapping[str, str]
     adapt_model: Callable[[Any], None] | None
     summarize: Callable[[Mapping[str, Tensor]], Mapping[str, Any]]
+    score_predictions: Callable[[Sequence[Sample], Sequence[Tensor]], Mapping[str, float]] | None
+    """Further metrics of an evaluation set, from all its samples and a classifier's logits for each."""
 
     hooks: Mapping[str, Callable[..., object]]
     """The trainer's own run events, by name."""

@@ -1,11 +1,12 @@
 """A run, as its hooks and its caller see it."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import attrs
 
 from crosstune.monitor.events import StepResult
+from crosstune.run.evaluation import Best
 from crosstune.run.learner import Learner
 from crosstune.run.options import TrainerConfig
 
@@ -29,6 +30,22 @@ class Run:
     """The signal that is ending the run, if one is."""
     events: Any = attrs.field(default=None, repr=False)
     """The run's hooks, for one that sends an event of its own: `run.events.on_evaluation(...)`."""
+    metrics: dict[str, float] = attrs.field(factory=dict)
+    """Once it has ended: `train_loss`, the mean over the steps that it took, `train_runtime` and speeds."""
+
+    # These three are the core's own, and may change.
+    best: Best = attrs.field(factory=Best, repr=False)
+    requests: set[Literal["evaluation", "checkpoint"]] = attrs.field(factory=set, repr=False)
+    """What hooks want after this step, though it isn't due. Any process may ask."""
+    before_step: Callable[[], object] | None = attrs.field(default=None, repr=False)
+
+    @property
+    def global_step(self) -> int:
+        return self.step
+
+    @property
+    def training_loss(self) -> float:
+        return self.metrics["train_loss"]
 
     @property
     def config(self) -> TrainerConfig:

@@ -12,12 +12,12 @@ import attrs
 
 from crosstune.backend.engine import Engine
 from crosstune.config.components import build_component, component_name
-from crosstune.config.schema import yielded_keys
+from crosstune.config.schema import changed, yielded_keys
 from crosstune.config.secrets import shareable
 from crosstune.console import activity
 from crosstune.models.lora import warn_of_untrained_stops
 from crosstune.models.weights import Weights
-from crosstune.monitor.events import check_callback, event_relay
+from crosstune.monitor.events import Listeners, check_callback, event_relay
 from crosstune.registry import plugins
 from crosstune.run import preflight, resume
 from crosstune.run.defaults import replica_batch_size
@@ -42,8 +42,8 @@ MakePlan = Callable[[Devices, Checkpoint | None], Plan]
 """The plan for these devices, and for the checkpoint that is resumed."""
 
 
-def train(given: TrainerConfig, make_plan: MakePlan, loaded: Learner | None = None) -> tuple[Run, Learner]:
-    """`loaded` holds the untrained model, if there is one already."""
+def train(given: TrainerConfig, make_plan: MakePlan, loaded: Learner | None, recorder: Any) -> Run:
+    """`loaded` holds the untrained model, if there is one already. `recorder` hears every event."""
     preflight.check_config(given)
     devices, store = connect(given), open_store(given.output_dir)
     cluster = devices.cluster
@@ -56,10 +56,10 @@ def train(given: TrainerConfig, make_plan: MakePlan, loaded: Learner | None = No
         preflight.check_plan(plan, store)
         _announce(plan, cluster.description)
         start = resume.starting_manifest(plan, replica_batch_size(given), checkpoint)
-        listeners = _listeners(plan, is_main=cluster.rank == 0)
+        listeners = _listeners(plan, recorder, is_main=cluster.rank == 0)
         check_inputs_survive(store, plan, start.config, checkpoint)
         preflight.check_memory(plan, devices)
-        repository = on_main(cluster, lambda: _repository(plan.config))
+        repository = on_main(cluster, lambda: repository_for(plan.config) if given.push_to_hub else None)
 
         learner = Learner(plan, devices, loaded)
         stack.enter_context(explaining_memory(plan.config))
@@ -69,7 +69,7 @@ def train(given: TrainerConfig, make_plan: MakePlan, loaded: Learner | None = No
         score_references(learner, checkpoint)
         if checkpoint:
             resume.restore(learner, checkpoint, start)
-        preflight.check_learner(learner, store, checkpoint)
+        preflight.check_learner(_as_rehearsed(learner, listeners), store, checkpoint)
 
         # Nothing is left that could refuse the run, and nothing in `output_dir` has changed yet.
         signals = stack.enter_context(deferred_signals(lambda: learner.updating))
@@ -77,10 +77,10 @@ def train(given: TrainerConfig, make_plan: MakePlan, loaded: Learner | None = No
             cluster, lambda: start_folder(store, plan, start, checkpoint)
         )
         run = Run(learner=learner, total_steps=start.total_steps, step=start.step, settings=settings)
-        driver = Driver(run, learner, store, attrs.evolve(start, config=shareable(settings)), signals)
-        driver.drive(listeners, repository)
+        start = attrs.evolve(start, config=shareable(settings))
+        Driver(run, learner, store, start, signals, listeners).drive(repository)
     logger.info("%s", closing_summary(run, store.url, plan.spec.head))
-    return run, learner
+    return run
 
 
 def score_references(learner: Learner, checkpoint: Checkpoint | None = None) -> None:
@@ -130,7 +130,7 @@ def _announce_weights(engine: Engine) -> None:
         logger.info("%s", " ".join(lines))
 
 
-def _listeners(plan: Plan, *, is_main: bool) -> list[Any]:
+def _listeners(plan: Plan, recorder: Any, *, is_main: bool) -> Listeners:
     config = plan.config
     loggers = [build_component("logger", spec, config.backend) for spec in config.report_to]
     callbacks = [
@@ -139,12 +139,21 @@ def _listeners(plan: Plan, *, is_main: bool) -> list[Any]:
     ]
     for callback in callbacks:
         check_callback(callback)
-    listeners = [*(loggers if is_main else []), *plugins.installed, *plugins.load_named(config.plugins)]
-    listeners += [SimpleNamespace(**plan.recipe.hooks), *callbacks]
-    event_relay(listeners)  # Only to refuse a wrong signature before the model loads.
-    return listeners
+    recorders = [recorder, *(loggers if is_main else [])]
+    hooks: list[Any] = [*plugins.installed, *plugins.load_named(config.plugins)]
+    hooks += [SimpleNamespace(**plan.recipe.hooks), *callbacks]
+    event_relay([*recorders, *hooks])  # Only to refuse a wrong signature before the model loads.
+    return Listeners(recorders, hooks)
 
 
-def _repository(config: TrainerConfig) -> str | None:
+def _as_rehearsed(learner: Learner, listeners: Listeners) -> Learner:
+    """If the user's code may add the metric that picks the best model, only an evaluation can check it."""
+    plan = learner.plan
+    if plan.recipe.score_predictions or event_relay(listeners.hooks).on_evaluation.get_hookimpls():
+        return learner.under(attrs.evolve(plan, config=changed(plan.config, metric_for_best_model=None)))
+    return learner
+
+
+def repository_for(config: TrainerConfig) -> str:
     name = config.hub_model_id or Path(config.output_dir).name
-    return create_repository(name, private=config.hub_private_repo) if config.push_to_hub else None
+    return create_repository(name, private=config.hub_private_repo)

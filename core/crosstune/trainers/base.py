@@ -10,7 +10,11 @@ import attrs
 from numpy.typing import NDArray
 
 from crosstune.backend.objective import Losses, Namespace, Objective, Outputs
+from crosstune.compat import peft_models
+from crosstune.compat.callbacks import bridged
+from crosstune.compat.calls import announce_defaults, takes_trl_calls
 from crosstune.compat.overrides import check_overrides
+from crosstune.compat.predictions import scorer
 from crosstune.config.files import python_only
 from crosstune.config.schema import changed
 from crosstune.data.examples import Example, Row
@@ -23,7 +27,7 @@ from crosstune.monitor.events import EVENTS
 from crosstune.registry import all_entries
 from crosstune.registry.entries import Entry
 from crosstune.run.devices import Devices, connect, explaining_memory
-from crosstune.run.evaluation import evaluate
+from crosstune.run.evaluation import evaluate, evaluate_on
 from crosstune.run.learner import Learner
 from crosstune.run.options import TrainerConfig
 from crosstune.run.plan import Plan, make_plan
@@ -32,15 +36,18 @@ from crosstune.run.rollouts import Online
 from crosstune.run.run import Run
 from crosstune.run.train import train
 from crosstune.storage.checkpoint import Checkpoint
+from crosstune.trainers.scripts import ScriptMethods, Tracker
 
 logger = logging.getLogger(__name__)
 
 
-class Trainer:
+class Trainer(ScriptMethods):
     """Subclass this, write `transform` and `loss`, and register the class under a name.
 
-    Two more methods are optional. `score_logits(logits, frozen, xp)` maps a chunk of logits [C, V], with
+    Three more methods are optional. `score_logits(logits, frozen, xp)` maps a chunk of logits [C, V], with
     those of each of `frozen_models`, to a value for each target [C], which `loss` gets as `outputs.scores`.
+    `step_statistics(outputs, xp)` gives named values for each unit, in a forward pass before the step's own,
+    and `loss` gets their means over the whole step from `outputs.step_mean`.
     `adapt_model(model)` is given the backend's native model, once it is loaded. A trainer may also have
     any of the run-event hooks, such as `on_step`.
     """
@@ -57,6 +64,7 @@ class Trainer:
     stratify: str | None = None
     """The example value whose classes each give the same share to a held-out set."""
 
+    @takes_trl_calls
     def __init__(
         self,
         arguments: TrainerConfig | None = None,
@@ -70,6 +78,7 @@ class Trainer:
         args: TrainerConfig | None = None,
         callbacks: Iterable[Any] | None = None,
         peft_config: Any = None,
+        compute_metrics: Callable[[Any], Mapping[str, float]] | None = None,
     ) -> None:
         check_overrides(type(self))
         if arguments is not None and args is not None:
@@ -87,16 +96,18 @@ class Trainer:
             "eval_dataset": eval_dataset,
         }
         changes = {key: value for key, value in inputs.items() if value is not None}
-        if peft_config is not None:
-            if config is not None and config.lora_r is not None:
-                raise UserError("Both `peft_config` and `lora_r` describe LoRA. Keep one.")
-            changes |= lora_keys(Lora.from_peft(vars(peft_config), "`peft_config`"))
+        if described := peft_models.lora_source(config, model, peft_config):
+            changes |= lora_keys(Lora.from_peft(*described))
+        if config is None:
+            announce_defaults(changes, self.config_class.foreign_keys)
         self.arguments: Any = self.config_class(**changes) if config is None else changed(config, **changes)
         """The config as it was given."""
         self.config: Any = self.arguments
         """The config in force: once a run starts, with every default filled in."""
         self.formatting_func, self.data_collator = formatting_func, data_collator
         self.callbacks = list(callbacks or ())
+        self._score_predictions = scorer(compute_metrics, self.head, self.unit)
+        self._tracker = Tracker(self._keep)
         self._learner: Learner | None = None
 
     # What a trainer defines.
@@ -124,29 +135,28 @@ class Trainer:
 
     # What a user calls.
 
-    def train(self) -> Run:
-        """Train, write `output_dir`, and return the finished run."""
-        loaded = self._learner if self._learner and not self._learner.position.step else None
-        self._learner = None
-        run, self._learner = train(self.arguments, partial(plan_for, self), loaded)
-        return run
+    def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> Run:
+        """Train, write `output_dir`, and return the finished run. The argument is the key `resume`."""
+        given, loaded = self._next_run(resume_from_checkpoint)
+        return train(given, partial(plan_for, self, given=given), loaded, self._tracker)
 
-    def evaluate(self) -> dict[str, float]:
+    def evaluate(self, eval_dataset: Any = None, *, metric_key_prefix: str = "eval") -> dict[str, float]:
         """`eval_loss` and the trainer's metrics, for the model as it is now."""
-        if self.arguments.eval_dataset is None:
+        if eval_dataset is None and self.arguments.eval_dataset is None:
             raise UserError("There is nothing to evaluate on. Set `eval_dataset`.")
-        learner = self._learner = self._learner or learner_for(self)
+        learner = self._loaded()
         with explaining_memory(self.config):
             if learner.references and not learner.position.step:
                 logger.warning("Outside training the reference is the model itself, so the two can't differ.")
                 for feed in learner.plan.data.evaluation.values():
                     learner.references.compute(feed, feed.steps(), learner.predict)
-            return evaluate(learner)
+            other = self._evaluation_set(eval_dataset)
+            metrics = evaluate(learner) if other is None else evaluate_on(learner, other)
+        return self._tracker.evaluated(metrics, metric_key_prefix)
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         """Write the model as it is now, to `output_dir` by default."""
-        self._learner = self._learner or learner_for(self)
-        self._learner.save(output_dir or self.config.output_dir)
+        self._loaded().save(output_dir or self.config.output_dir)
 
     @property
     def model(self) -> Any:
@@ -169,16 +179,27 @@ class Trainer:
         """
         if type(self).transform is Trainer.transform:
             return []
-        usual = ("arguments", "config", "formatting_func", "data_collator", "callbacks", "_learner")
+        usual = ["arguments", "config", "formatting_func", "data_collator", "callbacks"]
+        usual += ["_learner", "_tracker", "_score_predictions"]
         state = {name: value for name, value in vars(self).items() if name not in usual}
         return [attrs.asdict(self.config, recurse=False), state]
+
+    def _loaded(self) -> Learner:
+        if self._learner and self._learner.updating:
+            raise UserError("The last run ended in the middle of an update. Use one of its checkpoints.")
+        return self._learner or self._keep(learner_for(self))
 
     def _online(self) -> Online | None:
         return None
 
 
 def plan_for(
-    trainer: Trainer, devices: Devices | None, resumed: Checkpoint | None = None, *, feeds: bool = True
+    trainer: Trainer,
+    devices: Devices | None,
+    resumed: Checkpoint | None = None,
+    *,
+    feeds: bool = True,
+    given: TrainerConfig | None = None,
 ) -> Plan:
     """Resolve what the trainer was given. Nothing else sets `trainer.config`, which its methods read."""
 
@@ -189,7 +210,9 @@ def plan_for(
         trainer.config = trainer.configure(rows, model_config)
         return trainer.config, _recipe(trainer)
 
-    given = changed(trainer.arguments, trainer=trainer.registered_name() or trainer.arguments.trainer)
+    given = given or trainer.arguments
+    name = trainer.registered_name() or given.trainer
+    given = changed(given, trainer=name, model=peft_models.base_model(given.model))
     plan = make_plan(given, trainer.head, configure, devices, resumed=resumed, feeds=feeds)
     trainer.config = plan.config
     return plan
@@ -214,12 +237,17 @@ def _recipe(trainer: Trainer) -> Recipe:
         stratify=trainer.stratify,
         online=trainer._online(),
         unit=trainer.unit,
-        objective=Objective(loss=trainer.loss, score_logits=getattr(trainer, "score_logits", None)),
+        objective=Objective(
+            loss=trainer.loss,
+            score_logits=getattr(trainer, "score_logits", None),
+            step_statistics=getattr(trainer, "step_statistics", None),
+        ),
         needs_reference=trainer.needs_reference,
         frozen_models=trainer.frozen_models(),
         adapt_model=getattr(trainer, "adapt_model", None),
         summarize=trainer.summarize,
+        score_predictions=trainer._score_predictions,
         hooks={name: getattr(trainer, name) for name in EVENTS if hasattr(trainer, name)},
-        callbacks=trainer.callbacks,
+        callbacks=bridged(trainer.callbacks, trainer._tracker),
         python_only={key: python_only(value) for key, value in unnamed.items() if value is not None},
     )
