@@ -145,6 +145,6 @@ def test_the_closing_summary_gives_commands_that_can_be_pasted():
         "Latest: loss 1.5000, eval_loss 2.0000.",
         "Next:",
         "  crosstune predict --model 'my run' --dataset FILE",
-        "  crosstune export 'my run' --output-dir 'my run-merged'",
+        "  crosstune export 'my run' --output-dir 'my run-merged' --dtype auto",
         "  crosstune report 'my run'",
     ]

@@ -123,7 +123,7 @@ TRL: dict[str, Rule] = {
     **each("beta label_smoothing", Refused("It belongs to `trainer: dpo`.", (None,))),
     "loss_type": Refused("For a preference loss, set `trainer: dpo`.", ("nll", "chunked_nll")),
     "reward_funcs": Refused("It belongs to `trainer: grpo`. To only score replies, use `eval_reward_funcs`."),
-    "loss_weights": Refused("One loss is trained at a time.", (None,)),
+    "loss_weights": Refused("It belongs to `trainer: dpo`.", (None,)),
     "f_divergence_type": Refused("", ("reverse_kl",)),
     **each("ld_alpha rpo_alpha", Refused("", (None,))),
     **each("use_weighting sync_ref_model reference_free use_dora", Refused()),

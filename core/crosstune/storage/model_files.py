@@ -18,7 +18,7 @@ from crosstune.models.legacy import portable_config
 from crosstune.models.targets import PREFIX
 from crosstune.models.weights import DTYPES, write_weights
 from crosstune.storage.base_digest import DIGEST_KEY
-from crosstune.storage.card import CARD, adapter_usage, model_card
+from crosstune.storage.card import CARD, adapter_usage, model_card, model_usage
 from crosstune.storage.tokenizer_files import write_tokenizer
 
 
@@ -69,6 +69,8 @@ class ModelFiles:
         text = model_card(self.base_name, settings, results, is_adapter=self.adapter is not None)
         if self.adapter is not None:
             text += adapter_usage(self.adapter, self.config)
+        else:
+            text += model_usage(self.head, self.config, self.tokenizer, settings)
         (folder / CARD).write_text(text, encoding="utf-8")
 
 

@@ -95,7 +95,7 @@ def _difference(found: Batch, given: Batch) -> str | None:
 
 def _arrays(batch: Batch) -> dict[str, Any]:
     fields = attrs.asdict(batch, recurse=False)
-    del fields["unit"]
+    del fields["unit"], fields["images"], fields["image_tokens"]
     for group in ("target_values", "unit_values"):
         fields |= {f"{group}[{name!r}]": array for name, array in fields.pop(group).items()}
     return fields
