@@ -18,7 +18,7 @@ def test_version(cli):
 
 def test_help_lists_every_command_once_under_a_topic(cli):
     _, out, _ = cli("--help")
-    assert sorted(re.findall(r"^  ([a-z][a-z-]+)  +[A-Z]", out, re.MULTILINE)) == sorted(COMMANDS)
+    assert sorted(re.findall(r"^  ([a-z][a-z-]+)  +[A-Z]", out, re.MULTILINE)) == sorted({*COMMANDS, "convert"})
     assert out.index("Before a run:") < out.index("Training:") < out.index("Example:")
 
 
@@ -46,7 +46,7 @@ def test_keys_are_grouped_in_reading_order(cli):
         ("tr", ["train"]),
         ("train --lora-d", ["--lora-dropout"]),
         ("train config.yaml --seed 1 --max_s", ["--max_steps"]),
-        ("train --precision ", ["auto", "fp32", "bf16"]),
+        ("train --precision ", ["auto", "fp32", "bf16", "fp16"]),
         ("train --report-to w", ["wandb"]),
         ("train --problem", []),
         ("train --trainer classify --problem", ["--problem-type"]),

@@ -73,3 +73,8 @@ def test_convert_without_its_plugin_says_how_to_get_it(cli, monkeypatch):
     monkeypatch.setattr(main, "installed_commands", lambda: others)
     status, _, err = cli("convert", "recipe.yaml")
     assert status == 2 and "pip install ./plugins/crosstune-recipes" in err
+
+
+def test_an_unknown_key_hides_no_refused_one():
+    with pytest.raises(UserError, match=r"(?s)lerning_rate.*deepspeed"):
+        SFTConfig(lerning_rate=1e-4, deepspeed="zero3.json")

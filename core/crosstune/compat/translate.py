@@ -13,6 +13,7 @@ from crosstune.compat.rules import ForeignKeys, Ignored, Refused, Renamed, Rewri
 from crosstune.compat.spellings import NULL_IS_UNSET, plain_value, respelled
 from crosstune.compat.table import EASYDEL, RULES
 from crosstune.compat.translation import Translation
+from crosstune.config.mistakes import Mistakes
 from crosstune.config.schema import Options
 from crosstune.config.typos import refuse_unknown
 from crosstune.config.values import convert
@@ -47,16 +48,19 @@ def translate(given: Mapping[str, Any], own_keys: Collection[str], own: ForeignK
     # A misspelt key is never steered to one that has no effect here, or is refused.
     mapped = [key for key, rule in rules.items() if isinstance(rule, Renamed | Rewritten)]
     unknown = [key for key in values if key not in own_keys and key not in rules]
-    refuse_unknown(unknown, [*own_keys, *mapped], INSTEAD)
+    draft.theirs.update({key: plain_value(value) for key, value in values.items() if key in rules})
+    mistakes = Mistakes()
+    with mistakes.noting():
+        refuse_unknown(unknown, [*own_keys, *mapped], INSTEAD)
+    with mistakes.noting():
+        _refuse(draft.theirs, rules)
+    mistakes.refuse()
     for key, value in values.items():
-        if key in rules:
-            draft.theirs[key] = plain_value(value)
-        elif value is not None or key not in NULL_IS_UNSET:
+        if key not in rules and (value is not None or key not in NULL_IS_UNSET):
             draft.ours[key] = respelled(key, value)
     if not draft.theirs:
         return draft.ours
 
-    _refuse(draft.theirs, rules)
     _rename(draft, rules)
     for rewrite in REWRITES:
         rewrite(draft)
