@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from crosstune import UserError
 from crosstune.backend import Batch, Image, ImageTokens, ModelSpec, position_offset
 from crosstune_torch.attention.interface import IMPLEMENTATION, attending
-from crosstune_torch.attention.kernel import Kernel
+from crosstune_torch.attention.kernel import Kernel, KernelBuilder
 from crosstune_torch.attention.segments import SegmentAttention
 from crosstune_torch.experts import Routing
 from crosstune_torch.images import Tower, in_order
@@ -47,7 +47,7 @@ class Body:
 
     model: Any
     spec: ModelSpec
-    kernel: type[Kernel] | None = None
+    kernel: KernelBuilder | None = None
     """None if the model can't keep the sequences of a flat batch apart."""
     compiled: bool = False
     sharded: bool = False

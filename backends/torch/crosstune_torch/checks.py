@@ -27,6 +27,13 @@ def is_half(model: Any) -> bool:
     return any(parameter.dtype != torch.float32 for parameter in model.parameters())
 
 
+def autocast_of(model: Any) -> torch.autocast:
+    """For a probe: to the precision of the model's own half-precision weights, if it has any."""
+    weights = list(model.parameters())
+    dtype = torch.float16 if any(each.dtype == torch.float16 for each in weights) else torch.bfloat16
+    return torch.autocast(weights[0].device.type, dtype, enabled=is_half(model))
+
+
 def require_close(got: Tensor, expected: Tensor, half: bool, reason: str, floor: float = 0.0) -> None:
     """The error is a share of the largest expected value, or of `floor` if that is larger."""
     error = (got.float() - expected.float()).abs().max() / expected.float().abs().max().clamp(

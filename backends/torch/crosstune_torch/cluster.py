@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from functools import cache
+from datetime import timedelta
 from typing import Any
 
 import attrs
@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 
 from crosstune import UserError
-from crosstune.backend import Cluster, EngineOptions
+from crosstune.backend import Cluster, EngineOptions, own_value
 from crosstune_torch.attention.choice import fastest_attention
+
+_host_group: list[Any] = []
+"""Once joined, a gloo group for small messages, so that they never wait on a GPU's queue."""
 
 
 def local_device() -> torch.device:
@@ -51,11 +54,12 @@ def connect(options: EngineOptions) -> Cluster:
                 f"start this program with `torchrun --nproc-per-node {options.devices}`."
             )
         return describe(1)
-    _host_group()
+    if not _host_group:
+        _join(timedelta(seconds=own_value(options, "ddp_timeout")))
 
     def gather(value: Any) -> list[Any]:
         values: list[Any] = [None] * processes
-        dist.all_gather_object(values, value, group=_host_group())
+        dist.all_gather_object(values, value, group=_host_group[0])
         return values
 
     return attrs.evolve(describe(processes), rank=dist.get_rank(), gather=gather)
@@ -69,16 +73,14 @@ def _world_size() -> int:
     )
 
 
-@cache
-def _host_group() -> Any:
-    """Join the job. Small messages get a gloo group of their own, so they never wait on a GPU's queue."""
+def _join(timeout: timedelta) -> None:
     device = local_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if started_here := not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     atexit.register(_leave, started_here)
-    return dist.new_group(backend="gloo")
+    _host_group.append(dist.new_group(backend="gloo", timeout=timeout))
 
 
 def _leave(started_here: bool) -> None:
@@ -88,5 +90,5 @@ def _leave(started_here: bool) -> None:
     Python has begun to shut down.
     """
     if dist.is_initialized():
-        dist.destroy_process_group(None if started_here else _host_group())
-    _host_group.cache_clear()
+        dist.destroy_process_group(None if started_here else _host_group[0])
+    _host_group.clear()

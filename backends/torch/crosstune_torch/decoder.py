@@ -113,10 +113,7 @@ class TorchDecoder:
             return self._infer(work)
 
     def _infer(self, work: Callable[[], T]) -> T:
-        with ExitStack() as stack:
-            if self._body.compiled:  # The blocks are compiled for training, and must not be again for this.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32))
+        with torch.autocast(self._device.type, self._dtype, self._dtype != torch.float32):
             return self._network.placement.infer(work)
 
 

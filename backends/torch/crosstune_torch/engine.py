@@ -24,6 +24,7 @@ from crosstune.backend import (
     check_room,
 )
 from crosstune.backend import Tensor as Array
+from crosstune_torch.attention.sdpa import without_cudnn_attention
 from crosstune_torch.body import Inputs, sequence_starts
 from crosstune_torch.checks import attempt, logger, out_of_memory
 from crosstune_torch.cluster import local_device
@@ -36,9 +37,12 @@ from crosstune_torch.names import Naming
 from crosstune_torch.network import Network, compute_dtype, load_network
 from crosstune_torch.optimizer import Updater
 from crosstune_torch.probe import ordinary_ids
-from crosstune_torch.tensors import placed_like
+from crosstune_torch.tensors import placed_like, to_device
 
 T = TypeVar("T")
+
+SQUARED_NORM = "crosstune.squared_norm"
+"""The name under which the gradient's travels to the host, among a step's totals."""
 
 
 class _Fixed(NamedTuple):
@@ -54,7 +58,7 @@ class TorchEngine:
     @out_of_memory()
     def __init__(self, task: Task, cluster: Cluster) -> None:
         self._task, self._cluster, self._device = task, cluster, local_device()
-        with tuning.loading(self._device):
+        with tuning.loading(self._device), without_cudnn_attention():
             self._network = load_network(
                 task.model,
                 task.options,
@@ -90,8 +94,7 @@ class TorchEngine:
             self._accumulate(batches, scale, seed, last, balance)
         except BaseException:
             # The step is lost. Freeing its gradients also makes room for saving the one before.
-            updater.clear()
-            self._totals = []
+            self._end_step(updater)
             raise
         return sum(batch.sizes[0] for batch in batches)
 
@@ -108,19 +111,20 @@ class TorchEngine:
                 totals[EXPERT_TOKENS] = load
             if balance is not None:
                 probabilities = body.routing.probabilities(self._token_counts(inputs))
-                totals["aux_loss"] = probabilities @ self._on_device(balance)
+                totals["aux_loss"] = probabilities @ to_device(balance, self._device)
                 totals["loss"] = totals["loss"] + totals["aux_loss"]
             self._totals.append({name: total.detach() for name, total in totals.items()})
             return totals["loss"] * scale + (body.tower.zero() if body.tower else 0.0)
 
-        checkpoints = self.budget.checkpoints(max(batch.sizes[0] for batch in batches))
+        recomputed = self.budget.recomputed_share(max(batch.sizes[0] for batch in batches))
         # The budget counts tokens of text, and a tower has many more patches than an image has tokens.
         if body.tower and not body.tower.vision.freeze_tower and any(batch.images for batch in batches):
-            checkpoints = self._task.options.gradient_checkpointing is not False
+            recomputed = 0.0 if self._task.options.gradient_checkpointing is False else 1.0
         with (
-            self._training(seed, checkpoints),
-            self._network.tuning.training(checkpoints=checkpoints),
+            self._training(seed, checkpoints=recomputed > 0),
+            self._network.tuning.training(checkpoints=recomputed > 0),
             body.running(inputs),
+            self._network.blocks.running(recomputed),
             body.routing.keeping_logits(balance is not None),
             self._network.placement.accumulating(last=last) as run,
         ):
@@ -135,23 +139,35 @@ class TorchEngine:
         with routing.keeping_logits(True):
             self._infer(network, inputs, lambda: network.head.states(inputs))
             chosen = routing.likeliest(self._token_counts(inputs), k)
-        return None if chosen is None else self._summed([{EXPERT_TOKENS: chosen}])[EXPERT_TOKENS]
+        if chosen is None:
+            return None
+        return self._summed(_fetched(_stacked([{EXPERT_TOKENS: chosen}])))[EXPERT_TOKENS]
 
     @out_of_memory()
-    def update(self, learning_rate: float) -> tuple[Totals, float]:
+    def update(self, learning_rate: float, loss_scale: float = 1.0) -> tuple[Totals, float]:
         updater = self._started_updater()
-        norm = updater.gradient_norm()
-        totals, self._totals = self._summed(self._totals), []
-        if math.isfinite(norm) and np.isfinite(totals["loss"]):
-            updater.apply(learning_rate, norm)
-        updater.clear()
+        # The one place in a step where the host waits for the device.
+        fetched = _fetched(_stacked(self._totals) | {SQUARED_NORM: updater.squared_norm()})
+        norm = math.sqrt(fetched.pop(SQUARED_NORM)) / loss_scale
+        totals = self._summed(fetched)
+        try:
+            if math.isfinite(norm) and np.isfinite(totals["loss"]):
+                updater.apply(learning_rate, norm, loss_scale)
+        finally:
+            self._end_step(updater)
         return totals, norm
+
+    def _end_step(self, updater: Updater) -> None:
+        updater.clear()
+        self._network.blocks.end_step()
+        self._totals = []
 
     @out_of_memory()
     def evaluate(self, batches: Sequence[Batch]) -> Totals:
         inputs = self._inputs(batches)
         fixed = self._fixed_outputs(inputs)
-        return self._summed([self._infer(self._network, inputs, lambda: self._totals_of(inputs, fixed))])
+        totals = self._infer(self._network, inputs, lambda: self._totals_of(inputs, fixed))
+        return self._summed(_fetched(_stacked([totals])))
 
     @out_of_memory()
     def predict(self, batches: Sequence[Batch]) -> list[Array]:
@@ -235,10 +251,7 @@ class TorchEngine:
         return Inputs.of(batches[self._cluster.rank], self._device, passes)
 
     def _token_counts(self, inputs: Inputs) -> Tensor:
-        return self._on_device(inputs.host.token_counts())
-
-    def _on_device(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+        return to_device(inputs.host.token_counts(), self._device)
 
     def _fixed_outputs(self, inputs: Inputs) -> _Fixed:
         frozen, reference = {}, {}
@@ -271,13 +284,17 @@ class TorchEngine:
             return totals(outputs)
 
     def _infer(self, network: Network, inputs: Inputs, work: Callable[[], T]) -> T:
-        with network.tuning.inference(), network.body.running(inputs), self._autocast():
+        with (
+            network.tuning.inference(),
+            network.body.running(inputs),
+            network.blocks.running(),
+            self._autocast(),
+        ):
             return network.placement.infer(work)
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(
-            self._device.type, torch.bfloat16, enabled=self._task.options.precision == "bf16"
-        )
+        dtype = compute_dtype(self._task.options)
+        return torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32)
 
     @contextmanager
     def _training(self, seed: int, checkpoints: bool) -> Iterator[None]:
@@ -298,11 +315,22 @@ class TorchEngine:
             stack.callback(model.eval)
             yield
 
-    def _summed(self, totals: Sequence[Mapping[str, Tensor]]) -> Totals:
-        """Over micro-batches and ranks, in float64."""
-        local = {n: torch.stack([t[n] for t in totals]).cpu().numpy().sum(0, np.float64) for n in totals[0]}
+    def _summed(self, stacked: Mapping[str, Array]) -> Totals:
+        """Each is [micro-batches, ...]. Over those and over ranks, in float64."""
+        local = {name: each.sum(0, np.float64) for name, each in stacked.items()}
         everyone = self._cluster.gather(local)
         return {name: np.sum([each[name] for each in everyone], axis=0) for name in local}
+
+
+def _stacked(totals: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.stack([each[name] for each in totals]) for name in totals[0]}
+
+
+def _fetched(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    """All in one copy from the device."""
+    joined = torch.cat([each.flatten() for each in tensors.values()]).cpu()
+    parts = joined.split([each.numel() for each in tensors.values()])
+    return {name: part.view(tensors[name].shape).numpy() for name, part in zip(tensors, parts, strict=True)}
 
 
 def _shared_vision(task: Task, other: ModelSpec) -> Vision | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from crosstune import UserError
 from crosstune.backend import Image, PlacedImage, Sample
-from crosstune_torch.checks import attempt, is_half, require_close, sample_of
+from crosstune_torch.checks import attempt, autocast_of, is_half, require_close, sample_of
 from crosstune_torch.heads import Head
 from crosstune_torch.images import Tower, WholeImages
 from crosstune_torch.probe import batch_of, leaving_no_trace, logits_of, ordinary_ids
@@ -24,8 +24,7 @@ EXACT = 1e-6
 def probe_images(head: Head, tower: Tower, *, trees: bool) -> str | None:
     """Set how the tower's images are attended to. Return why the model can't take any, if so."""
     model, vision = head.body.model, tower.vision
-    autocast = torch.autocast(model.device.type, torch.bfloat16, enabled=is_half(model))
-    with leaving_no_trace(model, model.device), torch.no_grad(), autocast:
+    with leaving_no_trace(model, model.device), torch.no_grad(), autocast_of(model):
         try:
             tower.vision, image, ids = vision.for_probe()
             samples = _samples(head, image, ids)

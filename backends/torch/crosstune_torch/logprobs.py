@@ -1,7 +1,7 @@
 """The vocabulary projection, on target positions only and a chunk at a time."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import partial
 from typing import Any
 
 import attrs
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from crosstune.backend import Batch
+from crosstune_torch.compiling import run_compiled
 from crosstune_torch.cpu.matmul import add_product, linear
 
 CHUNK_LOGITS = {"cuda": 2**28}
@@ -149,7 +150,7 @@ def _sweep(
         ]
     )
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    softmax = _compiled_softmax() if projection.compiled else _softmax
+    softmax = partial(run_compiled, _softmax) if projection.compiled else _softmax
     # Equal chunks, so that the last is never a sliver that reads the whole weight for a few rows.
     rows = -(-len(states) // -(-len(states) // projection.chunk_rows(states.device)))
 
@@ -157,13 +158,14 @@ def _sweep(
         """Its logits are freed before the next chunk's are made."""
         inputs = states[part].to(dtype)
         logits = linear(inputs, weight, bias)
-        logprobs[part], entropies[part], slopes, row_scale = softmax(
-            logits, targets[part].ids, targets[part].temperatures, projection.transform
+        wanted, factors = targets[part], None if coefficients is None else coefficients[part]
+        logprobs[part], entropies[part], derivative = softmax(
+            logits, wanted.ids, wanted.temperatures, factors, projection.transform
         )
-        if coefficients is None:
+        if derivative is None:
             return
         # The scale of each row goes on the small matrices, which spares a pass over the large one.
-        row_scale = row_scale * coefficients[part, None]
+        slopes, row_scale = derivative
         of_states, of_weight, of_bias = gradients
         if of_states is not None:
             of_states[part] = linear(slopes, weight.T) * row_scale
@@ -179,9 +181,13 @@ def _sweep(
 
 
 def _softmax(
-    raw: Tensor, target_ids: Tensor, temperatures: Tensor | None, transform: LogitTransform
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Log-probabilities and entropies [C], and the former's derivative by `raw`: slopes [C, V] x a scale.
+    raw: Tensor,
+    target_ids: Tensor,
+    temperatures: Tensor | None,
+    coefficients: Tensor | None,
+    transform: LogitTransform,
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
+    """Log-probabilities, entropies and, given coefficients, the gradient of `raw`: slopes [C, V] x a scale.
 
     `raw` is overwritten. Without temperatures, the entropies are 0.
     """
@@ -199,12 +205,17 @@ def _softmax(
         total = slopes.sum(1, keepdim=True)
         entropies = total.log() - shifted.mul_(slopes).sum(1, keepdim=True) / total
         row_scale = -transform.scale / (total * temperatures[:, None])
-    slopes.scatter_add_(1, targets, -total)
+    logprobs = (picked - total.log())[:, 0]
+    if coefficients is None:
+        return logprobs, entropies[:, 0], None
+    if torch.compiler.is_compiling():  # A scatter would split the kernel, and write the slopes out in fp32.
+        slopes = torch.where(torch.arange(raw.shape[1], device=raw.device) == targets, slopes - total, slopes)
+    else:
+        slopes.scatter_add_(1, targets, -total)
     if cap_slope is not None:
         slopes.mul_(cap_slope)
-    return (picked - total.log())[:, 0], entropies[:, 0], slopes.to(raw.dtype), row_scale
-
-
-@cache
-def _compiled_softmax() -> Any:
-    return torch.compile(_softmax, dynamic=True)
+    row_scale = row_scale * coefficients[:, None]
+    if raw.dtype == torch.float16:
+        # The slopes alone reach the vocabulary's size, an overflow that no lower loss scale would cure.
+        slopes, row_scale = slopes.mul_(row_scale), torch.ones_like(row_scale)
+    return logprobs, entropies[:, 0], (slopes.to(raw.dtype), row_scale)

@@ -6,6 +6,8 @@ from typing import Any
 
 import attrs
 import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from crosstune.backend import (
     Cluster,
@@ -17,8 +19,9 @@ from crosstune.backend import (
     plan_budget,
     state_bytes,
 )
-from crosstune_torch.attention.choice import choose_kernel
+from crosstune_torch.attention.choice import choose_kernel, named_kernel
 from crosstune_torch.attention.segments import SegmentAttention
+from crosstune_torch.blocks import Blocks
 from crosstune_torch.body import Body
 from crosstune_torch.cluster import local_device
 from crosstune_torch.cpu.tuning import Tuning
@@ -27,7 +30,7 @@ from crosstune_torch.image_probe import probe_images
 from crosstune_torch.images import Tower
 from crosstune_torch.loading import empty_model, load_base, stays_four_bit
 from crosstune_torch.lora import Adapted, add_adapter, saved_tensors
-from crosstune_torch.probe import probe
+from crosstune_torch.probe import attention_usages, probe
 from crosstune_torch.sharding import Placement, Strategy, cast, choose_strategy
 from crosstune_torch.towers import has_towers, image_parts, text_parts, towers_of
 
@@ -40,6 +43,7 @@ DEEP = 256
 @attrs.frozen(kw_only=True, eq=False)
 class Network:
     body: Body
+    blocks: Blocks
     head: Head
     placement: Placement
     adapted: Adapted | None
@@ -58,7 +62,7 @@ class Network:
 
 
 def compute_dtype(options: EngineOptions) -> torch.dtype:
-    return torch.bfloat16 if options.precision == "bf16" else torch.float32
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(options.precision, torch.float32)
 
 
 def load_network(
@@ -75,7 +79,7 @@ def load_network(
     if spec.native is None and (device.type == "cpu" or spec.from_scratch):
         bits = 4 if four_bit or stays_four_bit(spec) else dtype.itemsize * 8
         _check_weights_fit(spec, 32 if spec.from_scratch else bits)
-    kernel = choose_kernel(options.attention, spec.config, device, dtype)
+    kernel = named_kernel(options.attention, device)
     strategy = (
         size_up(spec, options, cluster, vision, trained=trained)[1] if cluster.processes > 1 else "single"
     )
@@ -84,6 +88,9 @@ def load_network(
     as_stored = strategy == "fsdp" and spec.source is not None and spec.stored.dtypes == {"BF16"}
     load_dtype = torch.bfloat16 if as_stored else dtype if spec.lora or not trained else torch.float32
     model, missing = load_base(spec, load_dtype, four_bit=device if four_bit else None)
+    if getattr(model, "use_kernels", False):
+        # At each `train` and `eval`, transformers would swap in layers from the Hub that no probe has seen.
+        model.use_kernels = False
     if not trained:
         model.requires_grad_(False)
     if strategy != "fsdp" and has_towers(model):
@@ -101,20 +108,22 @@ def load_network(
     why_no_images = probe_images(head, tower, trees=not why_no_trees) if tower else "its tower is not in use"
     if tower and not tower.is_flat:
         why_no_trees = why_no_trees or f"{model.config.model_type} runs images one sample at a time"
-    body.kernel = body.kernel and kernel
+    if body.kernel and kernel is not SegmentAttention:
+        body.kernel = choose_kernel(options.attention, attention_usages(head), device, dtype)
     if adapt_model:
         adapt_model(adapted.wrapper if adapted else model)
     worth_compiling = device.type == "cuda" and body.kernel is not None
-    if worth_compiling if options.torch_compile == "auto" else options.torch_compile:
-        body.compiled = True
-        for block in body.blocks:
-            block.compile(dynamic=True)
+    body.compiled = worth_compiling if options.torch_compile == "auto" else options.torch_compile
+    # FSDP casts weights as it gathers them, and an adapter's are too small to matter.
+    casts = dtype != torch.float32 and strategy != "fsdp" and not spec.lora
+    blocks = Blocks(body, device, dtype if casts else None)
     tuning = Tuning(model, device, dtype, compiled=body.compiled, processes=cluster.processes)
     footprint = _footprint(model, spec, options, cluster, strategy)
     strategy = strategy if trained or strategy == "fsdp" else "single"
     placement = Placement(model, body.blocks, strategy, cluster, device, dtype, kept)
     return Network(
         body=body,
+        blocks=blocks,
         head=head,
         placement=placement,
         adapted=adapted,
@@ -169,14 +178,37 @@ def _footprint(
     shards = cluster.processes if strategy == "fsdp" else 1
     held = state_bytes(parameters, trainable, options.precision)
     if options.load_in_4bit or stays_four_bit(spec):
-        packed = model.num_parameters(exclude_embeddings=True) - trainable
+        packed = _packed_weights(model)
         held -= state_bytes(packed, 0, options.precision) - packed * 9 // 16  # Four bits, and a scale for 64.
+    working = _working_bytes(model, trainable, options, strategy) if cluster.device_memory else 0
     budget = plan_budget(
         spec.config,
-        state_bytes=held // shards,
+        state_bytes=held // shards + working,
         device_memory=cluster.device_memory,
         precision=options.precision,
         micro_batch_tokens=options.micro_batch_tokens,
         gradient_checkpointing=options.gradient_checkpointing,
     )
     return Footprint(parameters=parameters, trainable=trainable, shards=shards, budget=budget)
+
+
+def _packed_weights(model: Any) -> int:
+    """bitsandbytes packs the decoder's linear layers, and not stacked experts, embeddings or heads."""
+    layers = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return sum(
+        each.nx * each.nf if isinstance(each, Conv1D) else each.in_features * each.out_features
+        for each in layers
+        if isinstance(each, nn.Linear | Conv1D) and not each.weight.requires_grad
+    )
+
+
+def _working_bytes(model: Any, trainable: int, options: EngineOptions, strategy: Strategy) -> int:
+    """What a micro-batch of any size holds from its forward pass to its backward pass.
+
+    That is the head's own gradient, and the half-precision copy of each trained weight. A recomputed layer
+    keeps no copy, and nor does a sharded one.
+    """
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    of_head = 4 * head.numel() if head is not None and head.requires_grad else 0
+    copies = options.precision != "fp32" and strategy != "fsdp" and options.gradient_checkpointing is not True
+    return of_head + (2 * trainable if copies else 0)

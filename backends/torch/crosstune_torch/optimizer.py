@@ -1,6 +1,5 @@
 """Clipping and the update."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -40,8 +39,8 @@ class Updater:
         self._optimizer = Registry.get_or_raise("optimizer", options.optim, backend="torch")(filled, options)
         self._sharded = any(isinstance(parameter, DTensor) for parameter in parameters.values())
 
-    def gradient_norm(self) -> float:
-        """The one place in a step where the host waits for the device."""
+    def squared_norm(self) -> Tensor:
+        """Of the whole gradient. It stays on the device, so the host doesn't wait here."""
         gradients = [g.to_local() if isinstance(g, DTensor) else g for g in self._gradients()]
         if gradients[0].is_cpu:
             # Summing millions of squares in one fp32 pass loses digits on a CPU. Row by row doesn't.
@@ -51,19 +50,22 @@ class Updater:
         total = torch.stack(squares).sum()
         if self._sharded:
             dist.all_reduce(total)
-        return math.sqrt(total.item())
+        return total
 
-    def apply(self, learning_rate: float, norm: float) -> None:
+    def apply(self, learning_rate: float, norm: float, loss_scale: float = 1.0) -> None:
+        """`norm` is that of the true gradient, which is the one held divided by `loss_scale`."""
         optimizer = self._optimizer
         for group in optimizer.param_groups:
             group["lr"] = learning_rate
         excess = (norm + 1e-6) / self._max_norm if self._max_norm else 1.0
-        if getattr(optimizer, "_step_supports_amp_scaling", False) and not self._sharded:
+        divisor, device = max(1.0, excess) * loss_scale, self._gradients()[0].device
+        # On MPS, older versions of torch take `grad_scale` and ignore it.
+        divides = getattr(optimizer, "_step_supports_amp_scaling", False) and device.type in ("cpu", "cuda")
+        if divides and not self._sharded:
             # A fused kernel divides by this as it reads the gradient, which saves a pass.
-            device = self._gradients()[0].device
-            optimizer.grad_scale = torch.full((), excess, device=device) if excess > 1 else None
-        elif excess > 1:
-            torch._foreach_mul_(self._gradients(), 1 / excess)
+            optimizer.grad_scale = None if divisor == 1 else torch.full((), divisor, device=device)
+        elif divisor != 1:
+            torch._foreach_mul_(self._gradients(), 1 / divisor)
         optimizer.step()
 
     def clear(self) -> None:

@@ -15,10 +15,19 @@ from torch import Tensor, nn
 
 from crosstune import UserError
 from crosstune.backend import Batch, Reading, Sample, build_batch
+from crosstune_torch.attention.choice import Usage
 from crosstune_torch.attention.kernel import Kernel, Scores
 from crosstune_torch.attention.segments import SegmentAttention
 from crosstune_torch.body import Body, Inputs
-from crosstune_torch.checks import UnsupportedError, attempt, is_half, on_text_alone, require_close, sample_of
+from crosstune_torch.checks import (
+    UnsupportedError,
+    attempt,
+    autocast_of,
+    is_half,
+    on_text_alone,
+    require_close,
+    sample_of,
+)
 from crosstune_torch.heads import Head
 from crosstune_torch.recurrent.search import find_mixers, probe_batch
 
@@ -38,8 +47,7 @@ def probe(head: Head, kernel: type[Kernel]) -> str | None:
     model, name = body.model, body.model.config.model_type
     device = next(model.parameters()).device
     samples = _samples(body)
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=is_half(model))
-    with leaving_no_trace(model, device), torch.no_grad(), autocast:
+    with leaving_no_trace(model, device), torch.no_grad(), autocast_of(model):
         with on_text_alone(model):
             expected = _own_logits(head, samples[1])
             _refuse_looking_ahead(head, samples[1], expected)
@@ -134,7 +142,7 @@ def _own_gradient(head: Head, sample: Sample) -> Tensor:
         for module in names:
             stack.enter_context(module.register_forward_pre_hook(before))
             stack.enter_context(module.register_forward_hook(after))
-        loss = _own_logits(head, sample).square().sum()
+        loss = _size(_own_logits(head, sample))
     blocked = [name for name, _, output in calls if not output.requires_grad]
     if not blocked:
         ends = [each for _, *pair in calls for each in pair]
@@ -147,6 +155,11 @@ def _own_gradient(head: Head, sample: Sample) -> Tensor:
             "becomes so once it has been run on some CPUs. Pass the model's name, or load it again."
         )
     return gradient.flatten(0, -2)
+
+
+def _size(logits: Tensor) -> Tensor:
+    """A loss whose gradient has length 1 for any vocabulary, and so stays within fp16's range."""
+    return logits.square().sum().clamp(min=1e-12).sqrt()
 
 
 def _make_flat(head: Head, samples: list[Sample], expected: Tensor) -> None:
@@ -167,7 +180,7 @@ def _check_flat(head: Head, samples: list[Sample], expected: Tensor) -> None:
     batch = batch_of(body, samples)
     with _watching_embedding(body.model) as embedded:
         got = logits_of(head, batch)[-len(expected) :]
-        (gradient,) = torch.autograd.grad(got.square().sum(), embedded[:1])
+        (gradient,) = torch.autograd.grad(_size(got), embedded[:1])
     first, second = gradient.reshape(batch.sizes[0], -1).float().tensor_split([int(batch.ends[0])])
     if first.any():
         raise _LeakError("some of its layers would mix packed samples")
@@ -188,18 +201,30 @@ def _check_tree(head: Head, samples: list[Sample], expected: Tensor) -> None:
     )
     # A model that counts positions by itself may be only faintly wrong on a branch. It shows in its queries.
     packed = batch_of(body, samples)
-    for queries in _queries(head, packed):
+    for queries, _ in _attention_calls(head, packed):
         first, again = (queries[:, :, start : start + SHARED] for start in (0, int(packed.ends[0])))
         require_close(again, first, is_half(body.model), "it ignores position_ids")
 
 
-def _queries(head: Head, batch: Batch) -> list[Tensor]:
-    """[1, heads, T, D] of each attention layer."""
-    found: list[Tensor] = []
+def attention_usages(head: Head) -> list[Usage]:
+    """The distinct ways in which the model's layers call their kernel."""
+    body, model = head.body, head.body.model
+    with leaving_no_trace(model, next(model.parameters()).device), torch.no_grad(), autocast_of(model):
+        return sorted({usage for _, usage in _attention_calls(head, batch_of(body, _samples(body)))})
+
+
+def _attention_calls(head: Head, batch: Batch) -> list[tuple[Tensor, Usage]]:
+    """Each attention layer's queries [1, heads, T, D], and what it asks of a kernel."""
+    found: list[tuple[Tensor, Usage]] = []
 
     class Recording(SegmentAttention):
+        def __init__(self, batch: Batch, device: torch.device, *, causal: bool, window: int | None) -> None:
+            super().__init__(batch, device, causal=causal, window=window)
+            self.mask = causal, window is not None
+
         def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
-            found.append(query)
+            sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
+            found.append((query, Usage(*sizes, *self.mask, bool(scores.soft_cap), scores.sinks is not None)))
             return super().__call__(query, key, value, scores)
 
     kernel, head.body.kernel = head.body.kernel, Recording

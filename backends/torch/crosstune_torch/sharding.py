@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from crosstune import UserError
 from crosstune.backend import Cluster, EngineOptions
+from crosstune_torch.attention.sdpa import without_cudnn_attention
 from crosstune_torch.towers import parameters_used
 
 T = TypeVar("T")
@@ -98,12 +99,13 @@ class Placement:
         if isinstance(root, FSDPModule):
             root.set_requires_gradient_sync(last or not self._holds_gradients)
         entry: Any = self._entry
-        with entry.no_sync() if isinstance(entry, DistributedDataParallel) and not last else nullcontext():
+        waits = isinstance(entry, DistributedDataParallel) and not last
+        with entry.no_sync() if waits else nullcontext(), without_cudnn_attention():
             yield entry
 
     def infer(self, work: Callable[[], T]) -> T:
         root: Any = self._root
-        with torch.no_grad():
+        with torch.no_grad(), without_cudnn_attention():
             result: T = root(work)
         if isinstance(root, FSDPModule):
             root.reshard()  # The root stays gathered for a backward pass, and none is coming.

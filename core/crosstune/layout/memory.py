@@ -21,13 +21,20 @@ class Budget:
     checkpoint_above: int | None
     """Recompute each layer's activations in a micro-batch of more tokens than this. None: never."""
     state_bytes: int
-    """Weights, gradients and optimiser state on each device."""
+    """Weights, gradients and optimiser state on each device, with any copies of them that a step holds."""
     token_bytes: int
     """An estimate of the activations that one token keeps for the backward pass."""
     checkpointed_token_bytes: int
 
     def checkpoints(self, tokens: int) -> bool:
         return self.checkpoint_above is not None and tokens > self.checkpoint_above
+
+    def recomputed_share(self, tokens: int) -> float:
+        """The fewest of the layers that an engine may recompute, if it can keep the others' activations."""
+        if self.checkpoint_above is None or not self.checkpoints(tokens):
+            return 0.0
+        kept = self.checkpoint_above / tokens - self.checkpointed_token_bytes / self.token_bytes
+        return min(1.0, 1 - kept)
 
     def activation_bytes(self, tokens: int) -> int:
         return tokens * (self.checkpointed_token_bytes if self.checkpoints(tokens) else self.token_bytes)

@@ -1,61 +1,59 @@
 """FlexAttention, with a block mask made on the host from `ends`. Its backward pass needs a GPU."""
 
-from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from crosstune.backend import Batch
+from crosstune_torch.attention.fused import FusedAttention, indices
 from crosstune_torch.attention.kernel import Scores
-from crosstune_torch.attention.segments import SegmentAttention
+from crosstune_torch.compiling import run_compiled
 
 BLOCK = 128
 
 
-class FlexAttention:
+class FlexAttention(FusedAttention):
     def __init__(self, batch: Batch, device: torch.device, *, causal: bool, window: int | None) -> None:
-        self._batch, self._device, self._causal, self._window = batch, device, causal, window
-        self._tokens = batch.sizes[0]
-        padded = batch.padded(tokens=-(-self._tokens // BLOCK) * BLOCK)
-
-        def moved(array: Any) -> Tensor:
-            return torch.from_numpy(np.ascontiguousarray(array, np.int32)).to(device, non_blocking=True)
-
-        ends, positions = moved(padded.ends), moved(padded.position_ids)
+        super().__init__(batch, device, causal=causal, window=window)
+        # One block, or no padding, would each be compiled apart.
+        total = max(2, batch.sizes[0] // BLOCK + 1) * BLOCK
+        padded = batch.padded(tokens=total)
+        ends, positions = indices(padded.ends, device), indices(padded.position_ids, device)
+        # The first position that no longer sees each key. As a tensor, it serves with and without a window.
+        horizons = positions + (window or total)
 
         def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            seen = (key <= query) & (query < ends[key]) if causal else ends[query] == ends[key]
-            return seen & (positions[query] - positions[key] < window) if window else seen
+            if not causal:
+                return ends[query] == ends[key]
+            return (key <= query) & (query < ends[key]) & (positions[query] < horizons[key])
 
         some, every = visible_blocks(padded, causal=causal, window=window)
-        partly = [moved(part[None, None]) for part in _listed(some & ~every)]
-        fully = [moved(part[None, None]) for part in _listed(every)]
+        partly = [indices(part[None, None], device) for part in _listed(some & ~every)]
+        fully = [indices(part[None, None], device) for part in _listed(every)]
         self._mask = BlockMask.from_kv_blocks(partly[0], partly[1], fully[0], fully[1], BLOCK, sees)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
-        if scores.dropout or scores.sinks is not None:
-            return self._segments(query, key, value, scores)
-        padding = (0, 0, 0, -self._tokens % BLOCK)
-        query, key, value = (torch.nn.functional.pad(x, padding) for x in (query, key, value))
-        attend = _compiled() if query.is_cuda else flex_attention
-        output = attend(
-            query,
-            key,
-            value,
-            _capped(scores.soft_cap),
-            self._mask,
-            scores.scale,
-            query.shape[1] != key.shape[1],
-        )
-        return output[:, :, : self._tokens].transpose(1, 2)  # type: ignore[call-overload,no-any-return,unused-ignore]
+    def fused(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        if torch.compiler.is_compiling():
+            return _attend(query, key, value, scores, self._mask)
+        # Uncompiled, it would hold every score of the batch.
+        return run_compiled(_attend, query, key, value, scores, self._mask, whole=True)  # type: ignore[no-any-return]
 
-    @cached_property
-    def _segments(self) -> SegmentAttention:
-        """For dropout and sinks, which this kernel lacks."""
-        return SegmentAttention(self._batch, self._device, causal=self._causal, window=self._window)
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores, mask: BlockMask) -> Tensor:
+    tokens, cap = query.shape[2], scores.soft_cap
+    padding = (0, 0, 0, mask.seq_lengths[0] - tokens)
+    query, key, value = (torch.nn.functional.pad(x, padding) for x in (query, key, value))
+    capped = (lambda score, _batch, _head, _query, _key: torch.tanh(score / cap) * cap) if cap else None
+    grouped, wanted = query.shape[1] != key.shape[1], AuxRequest(lse=scores.sinks is not None)
+    output, found = flex_attention(query, key, value, capped, mask, scores.scale, grouped, return_aux=wanted)
+    if scores.sinks is not None:
+        assert found.lse is not None
+        # The keys keep the share exp(lse) / (exp(lse) + exp(sink)) of the probability.
+        output = (output * torch.sigmoid(found.lse - scores.sinks[:, None])[..., None]).to(output.dtype)
+    return output[:, :, :tokens].transpose(1, 2)
 
 
 def visible_blocks(batch: Batch, *, causal: bool, window: int | None) -> tuple[Any, Any]:
@@ -74,13 +72,3 @@ def visible_blocks(batch: Batch, *, causal: bool, window: int | None) -> tuple[A
 
 def _listed(blocks: Any) -> tuple[Any, Any]:
     return blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
-
-
-@cache
-def _compiled() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
-
-
-@cache
-def _capped(cap: float | None) -> Any:
-    return None if cap is None else lambda score, _batch, _head, _query, _key: torch.tanh(score / cap) * cap

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from crosstune_torch.attention.fused import FusedAttention
 from crosstune_torch.attention.kernel import Scores
 from crosstune_torch.checks import UnsupportedError
 
@@ -57,7 +58,6 @@ def _mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None
     return _building.get()(causal, local_size)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -70,7 +70,6 @@ def _attend(
     s_aux: Tensor | None = None,
     **other: Any,
 ) -> tuple[Tensor, None]:
-    # Outside compiled blocks, so that a batch's layout never causes a recompile.
     if not callable(attention_mask):
         raise UnsupportedError("it builds its own attention mask")
     if extra := [
@@ -80,7 +79,15 @@ def _attend(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(x.device.type)) for x in (query, key, value))
     scores = Scores(scale=scaling or query.shape[-1] ** -0.5, dropout=dropout, soft_cap=softcap, sinks=s_aux)
-    return attention_mask(query, key, value, scores), None
+    if isinstance(attention_mask, FusedAttention):
+        return attention_mask(query, key, value, scores), None
+    return _uncompiled(attention_mask, query, key, value, scores), None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _uncompiled(attend: Attend, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    """Any other kernel may branch on the batch's layout, and would be compiled again for each."""
+    return attend(query, key, value, scores)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -9,7 +9,7 @@ from torch import Tensor
 from crosstune.backend import Batch
 
 
-@attrs.frozen(kw_only=True)
+@attrs.define(kw_only=True, unsafe_hash=True)  # Making a frozen one would break a compiled graph.
 class Scores:
     """What a layer does to its attention scores."""
 
@@ -28,3 +28,9 @@ class Kernel(Protocol):
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         """[1, heads, T, D] and twice [1, key heads, T, D] -> [1, T, heads, D]"""
+
+
+class KernelBuilder(Protocol):
+    """A `Kernel`'s class, or something that picks one for each batch."""
+
+    def __call__(self, batch: Batch, device: torch.device, *, causal: bool, window: int | None) -> Kernel: ...
