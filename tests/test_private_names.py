@@ -194,6 +194,17 @@ def test_a_fused_optimiser_divides_the_gradient_by_its_grad_scale():
     assert optimizer.state[weight]["exp_avg"].item() == 2
 
 
+def test_the_compiler_has_the_settings_and_the_error_that_we_name():
+    from torch._dynamo import config as dynamo
+    from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+    from torch._functorch import config as autograd
+    from torch.fx.experimental import _config as shapes
+
+    assert dynamo.recompile_limit and dynamo.optimize_ddp and not dynamo.specialize_float
+    assert shapes.use_duck_shape and not autograd.force_non_lazy_backward_lowering
+    assert issubclass(BackendCompilerFailed, TorchDynamoException)
+
+
 def test_onednn_multiplies_plain_tensors():
     import torch
 

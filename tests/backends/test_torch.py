@@ -10,7 +10,7 @@ import transformers
 import crosstune
 from crosstune.backend import Reading, Sample, TokenSequence, build_batch
 from crosstune_torch import logprobs
-from crosstune_torch.attention import segments
+from crosstune_torch.attention import flex, segments
 from crosstune_torch.attention.flex import BLOCK, FlexAttention, visible_blocks
 from crosstune_torch.attention.kernel import Scores
 from crosstune_torch.attention.segments import SegmentAttention
@@ -45,6 +45,7 @@ def dense(query, key, value, seen, cap):
 @pytest.mark.parametrize(("causal", "share", "window"), KINDS)
 def test_kernels_equal_a_dense_mask(kernel, cap, causal, share, window, monkeypatch):
     monkeypatch.setattr(segments, "MASKED_QUERIES", 100)
+    monkeypatch.setattr(flex, "run_compiled", lambda function, *args, whole: function(*args))
     batch, seen = batch_and_mask(causal, share, window)
     torch.manual_seed(0)
     has_backward = kernel is SegmentAttention
@@ -150,29 +151,6 @@ def test_fused_experts_are_stored_as_save_pretrained_stores_them_and_resume(tmp_
     runs.train(folder, tmp_path / "parts", resume=True)
     runs.assert_same_bits(tmp_path / "parts", tmp_path / "whole")
     assert runs.weights(tmp_path / "whole").keys() == runs.weights(folder).keys()
-
-
-def test_compiled_blocks_train_the_same_and_compile_once_for_all_lengths(tiny, tmp_path, monkeypatch):
-    graphs, compile_for_real = [], torch.compile
-
-    def counting(graph, inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    class Count:
-        def on_step(self):
-            counts.append(len(graphs))
-
-    counts = []
-    monkeypatch.setattr(
-        torch, "compile", lambda function, **options: compile_for_real(function, backend=counting, **options)
-    )
-    sampling = {"sample_prompts": ["Hi", "Count to ten"], "sample_max_new_tokens": 4, "eval_steps": 2}
-    got = runs.train(tiny, tmp_path / "compiled", torch_compile=True, callbacks=[Count()], **sampling)
-    assert sum("generation" in line for line in runs.lines(tmp_path / "compiled")) == 4
-    logprobs._compiled_softmax.cache_clear()
-    runs.assert_same_steps(got, runs.train(tiny, tmp_path / "eager"))
-    assert len({step["computed_tokens"] for step in got}) > 2 and 0 < counts[0] == counts[-1]
 
 
 def test_lora_on_four_bit_weights_learns(tmp_path):

@@ -9,6 +9,7 @@ from functools import cache
 import pytest
 import torch
 
+import crosstune
 from tests import reference, runs
 
 # jax would otherwise take most of the GPU's memory at once, and torch shares this process.
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.skipif(not (ON_CPU or torch.cuda.is_available()), reaso
 SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512}
 WINDOWS = {"llama": {}, "mistral": {"sliding_window": 100}, "gemma2": {"sliding_window": 100}}
 ROWS = runs.token_rows(16, longest=400)
+GAVE_WAY = ["can't train on this device", "runs uncompiled", "Using blockwise"]
 RECIPE = {"max_steps": 4, "learning_rate": 1e-3}
 
 
@@ -45,15 +47,45 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", WINDOWS)
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 3e-2), ("fp16", 1e-2)])
 @pytest.mark.parametrize("share", [False, True])
 def test_the_fast_path_equals_the_reference(
     backend, family, precision, tolerance, share, trained, tmp_path, caplog
 ):
+    if (backend, precision) == ("jax", "fp16"):
+        pytest.skip("jax has no fp16")
     folder, expected = trained(family)
     settings = {"dataset": ROWS, "shuffle": False, "precision": precision, "share_prefixes": share}
     runs.assert_same_steps(runs.train(folder, tmp_path, backend, **RECIPE, **settings), expected, tolerance)
-    assert "attention runs by segments" not in caplog.text and "Using blockwise" not in caplog.text
+    assert not any(words in caplog.text for words in GAVE_WAY)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_train_in_bf16_under_checkpointing(backend, family, tmp_path, caplog):
+    if backend != "torch":
+        pytest.skip("this is of torch's grouped products, and of its kernels with sinks")
+    folder = reference.save_family(tmp_path / "model", family, **SIZES, sliding_window=100)
+    expected = reference.train(reference.load(folder), ROWS, **RECIPE)
+    settings = {"dataset": ROWS, "shuffle": False, "precision": "bf16", "gradient_checkpointing": True}
+    runs.assert_same_steps(runs.train(folder, tmp_path / "out", **RECIPE, **settings), expected, 3e-2)
+    assert not any(words in caplog.text for words in GAVE_WAY)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="counts a GPU's own synchronisations")
+@pytest.mark.parametrize("share", [False, True])
+def test_a_warm_step_compiles_nothing_and_waits_once(backend, share, trained):
+    if backend != "torch":
+        pytest.skip("these are torch's counters")
+    settings = {"backend": backend, "share_prefixes": share, "micro_batch_tokens": 1024}
+    learner = crosstune.load(model=str(trained("mistral")[0]), **settings)
+    learner.step(ROWS)
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.warns(match="synchronizing") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            learner.step(ROWS)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) == 1
 
 
 def test_lora_with_checkpointing_resumes(backend, trained, tmp_path):
