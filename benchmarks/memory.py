@@ -18,6 +18,7 @@ import crosstune
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("backend")
 parser.add_argument("--lengths", type=int, nargs="+", default=[2048, 4096, 8192])
+parser.add_argument("--lora", action="store_true", help="train an adapter of rank 16")
 arguments = parser.parse_args()
 
 
@@ -36,6 +37,8 @@ with tempfile.TemporaryDirectory() as folder:
         "shuffle": False,
         "save_steps": 0,
         "precision": "fp32",
+        "max_length": max(arguments.lengths),
+        "lora_r": 16 if arguments.lora else None,
     }
     config = crosstune.SFTConfig(model=CHAT_MODEL, backend=arguments.backend, output_dir=folder, **settings)
     crosstune.SFTTrainer(config, train_dataset=rows, callbacks=[Watch()]).train()
