@@ -17,6 +17,7 @@ from tools.sweep import trial
 TREES = {"dataset": trial.nested_rows(), "share_prefixes": True}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 LONGROPE |= {"original_max_position_embeddings": 48, "rope_theta": 100.0}
+OF_LAYOUT = {"step_seconds": 0, "computed_tokens": 0}
 RECIPE = {"max_steps": 2, "batch_size": 4, "learning_rate": 1e-3}
 
 
@@ -26,6 +27,7 @@ def family(name, **changes):
 
 ODD_HEADS = family("llama", hidden_size=24, num_attention_heads=3, num_key_value_heads=1)
 ENCODER = family("bert", auto=transformers.AutoModel, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+LONG_PHI = family("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=48)
 JOBS = {
     "packed": (tiny_model, {"dataset": DATA["sft"], "packing": True, "max_length": 256, "batch_size": 2}),
     "trees in windows": (family("gemma2"), TREES | {"gradient_checkpointing": True, "sharding": "fsdp"}),
@@ -36,7 +38,7 @@ JOBS = {
     "dpo with an adapter": (tiny_model, {"trainer": "dpo", "dataset": DATA["dpo"], "lora_r": 2}),
     "decoder's classes": (tiny_model, {"trainer": "classify", "dataset": DATA["classify"]}),
     "encoder's classes": (ENCODER, {"trainer": "classify", "dataset": DATA["classify"]}),
-    "rope that changes": (family("phi3", rope_parameters=LONGROPE), {"dataset": trial.nested_rows()}),
+    "rope that changes": (LONG_PHI, {"dataset": trial.nested_rows()}),
 }
 
 
@@ -51,7 +53,9 @@ def assert_like_one_rank(jobs, processes, split, folder, *more):
     for name in jobs:
         expected = runs.train(saved[name], folder / name / "one", **keys[name])
         runs.assert_same_steps(runs.steps(folder / name / "split"), expected)
-        got, expected = (runs.untimed(runs.lines(folder / name / each)) for each in ("split", "one"))
+        got, expected = (
+            [line | OF_LAYOUT for line in runs.lines(folder / name / each)] for each in ("split", "one")
+        )
         assert got == [pytest.approx(line, rel=1e-4, abs=1e-5) for line in expected], name
     return logs[0]
 
