@@ -4,6 +4,7 @@ backend: jax
 mesh: {data: 1, fsdp: -1, tensor: 1}
 model: meta-llama/Llama-3.1-8B-Instruct
 dataset: examples/data/chats.jsonl
+# Each host moves its share of a checkpoint, 1 GiB at a time. The first needs 32 GB of disk for the final model.
 output_dir: gs://your-bucket/runs/tpu_slice  # Needs: pip install gcsfs
 packing: true
 max_length: 4096

@@ -1,10 +1,13 @@
+import json
 import os
+import re
 import subprocess
 import sys
 
 from crosstune.testing import tiny_rows
 from tests import runs
 from tests.distributed import cluster
+from tests.storage.bucket import bucket  # noqa: F401
 
 DIES = """
 import os
@@ -38,9 +41,11 @@ class Fail:
         self.where = where
 
     def on_step(self, run):
+        if run.step == 2 and self.where == "stop":
+            run.stop()
         if run.step == 2 and self.where == "hook" and not run.is_main:
             raise ConnectionError("no network")
-        if run.step == 2 and self.where == "write" and run.is_main:
+        if run.step == 2 and self.where == ("write" if run.is_main else "turn"):
             real = weights.save_file
 
             def once(*args, **kwargs):
@@ -98,25 +103,37 @@ def test_a_signal_to_the_launcher_saves_a_checkpoint(tiny, tmp_path):
     assert (tmp_path / f"trainer_output/checkpoint-{done}/checkpoint.json").exists()
 
 
-def test_a_failure_on_one_process_is_saved_by_all(backend, tiny, tmp_path):
+def test_processes_share_a_failure_and_the_work_of_saving(backend, tiny, tmp_path, bucket):  # noqa: F811
     (plugin := tmp_path / "plugin.py").write_text(FAILS_ON_ONE_PROCESS)
     config = runs.settings(tiny, tmp_path / "out", backend, sharding="fsdp", plugins=[plugin], resume=True)
     failing = [
         config
         | {"output_dir": tmp_path / where, "callbacks": [{"name": "fail", "where": where}], "may_fail": True}
-        for where in ("hook", "write")
+        for where in ("hook", "write", "turn")
     ]
     failing[1]["save_steps"] = 2
+    failing[2] |= {"save_steps": 2, "in_small_files": True}
+    remote = config | {"output_dir": f"s3://bucket/{backend}", "in_small_files": True, "save_steps": 2}
+    # One checkpoint is written by both, and then resumed by both.
+    moving = [remote | {"callbacks": [{"name": "fail", "where": "stop"}]}, remote]
     judged = {"eval_dataset": tiny_rows(3), "eval_reward_funcs": "judge", "eval_max_new_tokens": 2}
     failing.append(config | judged | {"output_dir": tmp_path / "reward", "eval_steps": 2, "may_fail": True})
-    logs = cluster.run_well(backend, 2, failing, tmp_path)
+    logs = cluster.run_well(backend, 2, failing + moving, tmp_path)
     assert all("The reward 'judge' failed on eval_dataset, row 0" in log for log in logs)
     assert [log.count("judged 3") for log in logs] == [2, 0]
-    assert all("no network" in log and "The disk is full" in log for log in logs)
+    assert all("no network" in log and log.count("The disk is full") >= 2 for log in logs)
     whole = runs.train(tiny, tmp_path / "whole")
-    for where in ("hook", "write", "reward"):
+    for where in ("hook", "write", "turn", "reward"):
         assert runs.checkpoints(tmp_path / where) == [2]
         runs.assert_same_steps(runs.train(tiny, tmp_path / where, resume=True), whole)
+
+    logged = bucket.cat_file(f"bucket/{backend}/metrics.jsonl").splitlines()
+    runs.assert_same_steps(list(map(json.loads, logged)), whole)
+    size = bucket.du(f"bucket/{backend}/checkpoint-2")
+    for log in logs:
+        _, resumed = map(json.loads, re.findall(r"bytes: (.*)", log))
+        assert 0.3 * size < resumed["wrote"] < 0.6 * size
+        assert backend == "jax" or 0.3 * size < resumed["loaded"] < 0.6 * size
 
 
 def test_an_output_dir_that_hosts_do_not_share_is_refused(tiny, tmp_path):

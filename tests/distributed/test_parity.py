@@ -89,7 +89,7 @@ def test_a_checkpoint_moves_between_two_torch_ranks_and_four_jax_devices(tiny, t
     ]
     for leg, (backend, processes, layout) in enumerate(legs, 1):
         config = runs.settings(tiny, tmp_path / "out", backend, max_steps=2 * leg, **recipe, **size, **layout)
-        cluster.run_well(backend, processes, [config], tmp_path)
+        cluster.run_well(backend, processes, [config | {"in_small_files": True}], tmp_path)
     runs.assert_same_steps(
         runs.steps(tmp_path / "out"), runs.train(tiny, tmp_path / "one", max_steps=6, batch_size=4, **recipe)
     )

@@ -3,11 +3,15 @@
 import gc
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import crosstune
+from crosstune.models.parts import StoredTensor
+from crosstune.run import output
+from crosstune.storage import checkpoint, shards
 
 
 def own_loop(config):
@@ -35,13 +39,33 @@ def own_loop(config):
     return found
 
 
+def in_small_files(config):
+    """Trains as a large model would, and prints how many bytes this process wrote, checked and loaded."""
+    counts = Counter()
+
+    def count(patch, owner, name, kind, size):
+        def counted(*arguments, real=getattr(owner, name)):  # noqa: B008
+            result = real(*arguments)
+            counts[kind] += size(result)
+            return result
+
+        patch.setattr(owner, name, counted)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(output, "SHARD_BYTES", 10_000)
+        count(patch, shards, "describe", "wrote", lambda file: file["bytes"])
+        count(patch, checkpoint, "describe", "checked", lambda file: file["bytes"])
+        count(patch, StoredTensor, "_read", "loaded", lambda part: part.nbytes)
+        crosstune.train(config)
+    print("bytes:", json.dumps(counts), file=sys.stderr)
+
+
 if __name__ == "__main__":
     gc.set_threshold(100_000)  # As in conftest.py.
     for config in json.loads(Path(sys.argv[1]).read_text()):
-        may_fail, run = (
-            config.pop("may_fail", False),
-            own_loop if config.pop("own_loop", False) else crosstune.train,
-        )
+        may_fail, run = config.pop("may_fail", False), crosstune.train
+        for way in (own_loop, in_small_files):
+            run = way if config.pop(way.__name__, False) else run
         try:
             run(config)
         except Exception as error:

@@ -1,31 +1,19 @@
 """Data and output in an S3-compatible store, served on loopback."""
 
-import json
-import logging
+# ruff: noqa: F811
 
-import fsspec
+import json
+import shutil
+import tempfile
+
 import pytest
-from moto.server import ThreadedMotoServer
 
 import crosstune
+from crosstune.run import output
+from crosstune.storage.remote import RemoteStore
 from crosstune.testing import tiny_rows
 from tests import runs
-
-
-@pytest.fixture(scope="module")
-def bucket():
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-            patch.setenv(name, "made-up")
-        files = fsspec.filesystem("s3", use_listings_cache=False)
-        files.mkdir("bucket")
-        yield files
-    server.stop()
+from tests.storage.bucket import bucket  # noqa: F401
 
 
 def test_a_run_lives_in_a_bucket_and_the_marker_commits_a_checkpoint(
@@ -96,6 +84,67 @@ def test_a_first_upload_that_was_cut_short_is_no_checkpoint_and_overwriting_dele
     assert bucket.exists("bucket/again/crosstune-old-checkpoints/checkpoint-1/checkpoint.json")
     crosstune.train(config)
     assert bucket.exists("bucket/again/model.safetensors") and not bucket.glob("bucket/again/*crosstune-*")
+
+
+@pytest.fixture
+def fullest(tmp_path, monkeypatch):
+    """Files are small, and this lists how many bytes the temporary folder had whenever it was emptied."""
+    (folder := tmp_path / "temporary").mkdir()
+    sizes, rmtree = [], shutil.rmtree
+
+    def measured(*arguments, **options):
+        sizes.append(sum(path.stat().st_size for path in folder.rglob("*.safetensors")))
+        rmtree(*arguments, **options)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(shutil, "rmtree", measured)
+    monkeypatch.setattr(output, "SHARD_BYTES", 40_000)
+    return sizes
+
+
+def test_a_checkpoint_passes_through_the_disk_a_file_at_a_time(bucket, tiny, tmp_path, cli, fullest):
+    for url, step, resume in (("first", 2, False), ("second", 4, "s3://bucket/first/checkpoint-1")):
+        with pytest.raises(runs.Killed):
+            runs.train(tiny, f"s3://bucket/{url}", save_steps=1, resume=resume, callbacks=[runs.KillAt(step)])
+    assert 0 < max(fullest) < 42_000 < bucket.du("bucket/second/checkpoint-3") / 6
+
+    runs.train(tiny, tmp_path / "resumed", resume="s3://bucket/second/checkpoint-1")
+    runs.train(tiny, tmp_path / "whole")
+    runs.assert_same_bits(tmp_path / "resumed", tmp_path / "whole")
+    assert cli("export", "s3://bucket/second/checkpoint-1", "--output-dir", tmp_path / "plain")[0] == 0
+    runs.assert_same_bits(tmp_path / "plain", tmp_path / "resumed/checkpoint-1")
+
+
+def test_a_shard_that_is_damaged_missing_or_never_arrived_is_no_checkpoint(
+    bucket, tiny, tmp_path, caplog, monkeypatch, fullest
+):
+    config, publish = runs.settings(tiny, "s3://bucket/shards", save_steps=1), RemoteStore.publish_files
+
+    def cut_short(self, staged):
+        if self.url.endswith("checkpoint-4") and (staged / "optimizer-00002.safetensors").exists():
+            raise runs.Killed
+        publish(self, staged)
+
+    with monkeypatch.context() as patch, pytest.raises(runs.Killed):
+        patch.setattr(RemoteStore, "publish_files", cut_short)
+        crosstune.train(config)
+    bucket.rm("bucket/shards/checkpoint-3/model-00002.safetensors")
+    shard = "bucket/shards/checkpoint-2/optimizer-00003.safetensors"
+    bucket.pipe_file(shard, bucket.cat_file(shard)[:-4] + b"flaw")
+    assert bucket.exists("bucket/shards/checkpoint-4/optimizer-00001.safetensors")
+
+    assert crosstune.train(config, resume=True, callbacks=[runs.StopAt(2)]).step == 2
+    assert "checkpoint-3 is not a whole checkpoint: it has no model-00002.safetensors" in caplog.text
+    assert "checkpoint-2 is damaged: optimizer-00003.safetensors" in caplog.text
+    assert not bucket.glob("bucket/shards/*-4")
+
+
+def test_a_whole_upload_that_was_never_listed_survives_being_resumed_by_name(bucket, tiny):
+    config = runs.settings(tiny, "s3://bucket/unlisted", max_steps=2, save_steps=1)
+    crosstune.train(config, callbacks=[runs.StopAt(1)])
+    bucket.pipe_file("bucket/unlisted/.crosstune-uploading-checkpoint-1", b"")
+    crosstune.train(config, resume="s3://bucket/unlisted/checkpoint-1")
+    assert bucket.exists("bucket/unlisted/checkpoint-1/optimizer.safetensors")
 
 
 def test_a_bucket_that_does_not_exist_is_named(bucket, tiny):

@@ -14,21 +14,40 @@ from crosstune.backend import Tensor
 from crosstune_jax.weight import Index, Label
 
 
-def to_devices(label: Label, like: Any, read: Callable[[str], Tensor]) -> Array:
-    """An array with the shape, dtype and sharding of `like`. A host holds only its own devices' shards."""
-    places = like.sharding.addressable_devices_indices_map(like.shape)
+def to_devices(label: Label, like: Any, read: Callable[[str], Any]) -> Array:
+    """An array with the shape, dtype and sharding of `like`. A host holds only its own devices' shards.
+
+    `read` gives arrays, or tensors of `crosstune.backend.unread`, of which a host reads only some rows.
+    """
+    sharding = _by_rows(label, like)
+    places = sharding.addressable_devices_indices_map(like.shape)
     shards = {
-        place: np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
-        for place in map(_key, places.values())
+        place: np.zeros(sharding.shard_shape(like.shape), like.dtype) for place in map(_key, places.values())
     }
     for index, name in label.tensors():
         tensor, shape = read(name), like.shape[len(index) :]
         if tensor.shape != shape:
             raise UserError(f"{name} is stored with shape {tensor.shape}, but this model's is {shape}.")
+        rows: dict[Any, Any] = {}  # Devices that divide the columns share one read.
         for place, shard in shards.items():
-            part = tuple(slice(*bounds) for bounds in place[len(index) :])
-            shard[index] = tensor[part]
-    return jax.make_array_from_callback(like.shape, like.sharding, lambda place: shards[_key(place)])
+            first, rest = place[len(index) :][:1], place[len(index) + 1 :]
+            if first not in rows:
+                rows[first] = tensor[_slices(first)]
+            shard[index] = rows[first][..., *_slices(rest)] if rest else rows[first]
+    array = jax.make_array_from_callback(like.shape, sharding, lambda place: shards[_key(place)])
+    return array if sharding == like.sharding else jax.jit(_same, out_shardings=like.sharding)(array)
+
+
+def _by_rows(label: Label, like: Any) -> Any:
+    """The sharding to read in. Only rows lie together in a file, so hosts read those, and then swap parts."""
+    sharding, first = like.sharding, len(label.stack.shape) if label.stack else 0
+    divided = {axis: n for axis, n in enumerate(sharding.shard_shape(like.shape)) if n < like.shape[axis]}
+    if sharding.is_fully_addressable or len(divided) != 1 or first in divided:
+        return sharding
+    ((axis, size),) = divided.items()
+    if like.shape[first] % (like.shape[axis] // size):
+        return sharding
+    return NamedSharding(sharding.mesh, P(*[None] * first, sharding.spec[axis]))
 
 
 def to_host(label: Label, array: Array) -> Iterator[tuple[str, Tensor]]:
@@ -46,6 +65,14 @@ def fetch(array: Array, index: Index = ()) -> Tensor:
 
 def _slice(array: Array, index: tuple[Array, ...]) -> Array:
     return array[index] if index else array.copy()
+
+
+def _same(array: Array) -> Array:
+    return array
+
+
+def _slices(key: tuple[tuple[int | None, int | None], ...]) -> tuple[slice, ...]:
+    return tuple(slice(*bounds) for bounds in key)
 
 
 def _key(place: Any) -> tuple[tuple[int | None, int | None], ...]:

@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from crosstune import UserError
-from crosstune.backend import SHARED_FAMILIES
-from crosstune_torch.tensors import from_numpy, to_numpy, whole
+from crosstune.backend import SHARED_FAMILIES, unread
+from crosstune_torch.tensors import own_part, to_numpy, whole
 
 
 @attrs.frozen(eq=False)
@@ -32,13 +32,13 @@ class Naming:
     def loaded(
         self, like: Mapping[str, Tensor], stored: Mapping[str, Any], suffix: str = ""
     ) -> Iterator[tuple[str, Tensor]]:
-        """The inverse of `stored`, for tensors shaped as `like`."""
+        """The inverse of `stored`, for tensors shaped as `like`. They are sharded like them, or whole."""
         for names in self._groups(like):
             shapes = {name: torch.empty(like[name].shape, device="meta") for name in names}
             renamed = {id(tensor): name for name, tensor in self._convert(shapes).items()}
             for name in names:
                 if id(shapes[name]) in renamed:
-                    yield name, _read(stored, renamed[id(shapes[name])] + suffix, like[name].shape)
+                    yield name, _read(stored, renamed[id(shapes[name])] + suffix, like[name])
             if converted := {name: like[name] for name in names if id(shapes[name]) not in renamed}:
                 yield from self._reassembled(converted, stored, suffix)
 
@@ -55,7 +55,7 @@ class Naming:
 
         flat = torch.empty(sum(sizes))
         for name, places in self._convert(parts(torch.arange(sum(sizes)))).items():
-            flat[places] = _read(stored, name + suffix, places.shape).float()
+            flat[places] = _read(stored, name + suffix, places).float()
         yield from parts(flat).items()
 
     def _groups(self, tensors: Mapping[str, Tensor]) -> Iterator[list[str]]:
@@ -74,8 +74,8 @@ class Naming:
         return self.model is not None and self.model.config.model_type not in SHARED_FAMILIES
 
 
-def _read(stored: Mapping[str, Any], name: str, shape: torch.Size) -> Tensor:
-    tensor = from_numpy(stored[name]) if name in stored else None
+def _read(stored: Mapping[str, Any], name: str, like: Tensor) -> Tensor:
+    tensor, shape = unread(stored).get(name), tuple(like.shape)
     if tensor is None or tensor.shape != shape:
-        raise UserError(f"The checkpoint has no {name} of shape {tuple(shape)}, so it is of another model.")
-    return tensor
+        raise UserError(f"The checkpoint has no {name} of shape {shape}, so it is of another model.")
+    return own_part(tensor, like)

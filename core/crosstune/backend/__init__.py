@@ -32,6 +32,7 @@ from crosstune.models.configs import position_offset
 from crosstune.models.expert_lora import ParameterLora
 from crosstune.models.initial import SHARED_FAMILIES
 from crosstune.models.modules import Modules
+from crosstune.models.parts import unread
 from crosstune.models.room import check_room
 from crosstune.models.spec import ModelSpec
 from crosstune.models.targets import PREFIX as ADAPTER_PREFIX
@@ -90,5 +91,6 @@ __all__ = [
     "position_offset",
     "state_bytes",
     "tune_malloc",
+    "unread",
     "write_weights",
 ]

@@ -197,7 +197,10 @@ class Engine(Protocol):
         """Likewise, named `<weight>.<slot>`. AdamW's slots are `exp_avg` and `exp_avg_sq`."""
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        """The inverse of `weights`. Each lookup reads from disk, so read one tensor at a time."""
+        """The inverse of `weights`. Each lookup reads from storage, so read one tensor at a time.
+
+        A sharded engine can read only its own part of each, through `crosstune.backend.unread`.
+        """
 
     def load_optimizer_state(self, state: Mapping[str, Tensor], step: int) -> None:
         """The inverse of `optimizer_state`, after `step` updates."""

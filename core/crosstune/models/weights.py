@@ -13,14 +13,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from crosstune.errors import UserError
+from crosstune.models.parts import tensors_in
 
 SHARD_BYTES = 2**30
 DTYPES: dict[str, Any] = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
-_FP8 = {
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
+_FP8 = ("F8_E4M3", "F8_E5M2", "F8_E8M0")
 
 
 class Weights(Mapping[str, NDArray[Any]]):
@@ -52,12 +49,16 @@ class Weights(Mapping[str, NDArray[Any]]):
             folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         )
 
+    def dtype_of(self, name: str) -> str:
+        """As safetensors names it."""
+        return self._stored_dtypes[name]
+
     def is_fp8(self, name: str) -> bool:
         return self._stored_dtypes.get(name) in _FP8
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         if self.is_fp8(name):
-            return np.asarray(_read_bytes(self._files[name], name).view(_FP8[self._stored_dtypes[name]]))
+            return np.asarray(tensors_in(lambda: self._files[name].open("rb"))[name])
         with safe_open(self._files[name], framework="np") as opened:
             return np.asarray(opened.get_tensor(name))
 
@@ -81,14 +82,6 @@ class Weights(Mapping[str, NDArray[Any]]):
         return digest.hexdigest()
 
 
-def _read_bytes(file: Path, name: str) -> NDArray[Any]:
-    """A tensor of one byte an element. safetensors can't give numpy the 8-bit floats."""
-    with file.open("rb") as opened:
-        entry = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))[name]
-        start, end = entry["data_offsets"]
-        return np.fromfile(opened, np.uint8, end - start, offset=start).reshape(tuple(entry["shape"]))
-
-
 def write_weights(
     folder: Path,
     tensors: Iterable[tuple[str, NDArray[Any]]],
@@ -98,40 +91,50 @@ def write_weights(
     shard_bytes: float = SHARD_BYTES,
 ) -> None:
     """Write `<stem>.safetensors`, or shards and their index, as transformers does."""
-    parts: list[list[str]] = []
+    numbers: dict[str, int] = {}
     shard: dict[str, NDArray[Any]] = {}
-    held = total = 0
+    last = total = 0
+    for number, name, tensor in in_shards(tensors, dtype, shard_bytes):
+        if number > last:
+            write_file(shard, folder / f"{stem}-{last}.partial")
+            shard.clear()
+        shard[name], numbers[name] = tensor, number
+        last, total = number, total + tensor.nbytes
+    write_file(shard, folder / f"{stem}-{last}.partial")
 
-    def flush() -> None:
-        path = folder / f"{stem}-{len(parts)}.partial"
-        try:
-            save_file(shard, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"{path}: {error}") from error
-        # safetensors writes through a temporary file, which only its owner may read.
-        path.chmod(folder.stat().st_mode & 0o666)
-        parts.append(list(shard))
-        shard.clear()
+    files = [f"{stem}-{number + 1:05}-of-{last + 1:05}.safetensors" for number in range(last + 1)]
+    for number, file in enumerate(files if last else [f"{stem}.safetensors"]):
+        (folder / f"{stem}-{number}.partial").rename(folder / file)
+    if last:
+        weight_map = {name: files[number] for name, number in numbers.items()}
+        write_index(weight_map, total, folder / f"{stem}.safetensors.index.json")
 
-    for name, stored in tensors:
-        tensor = np.asarray(_cast(name, stored, dtype), order="C")
-        if shard and held + tensor.nbytes > shard_bytes:
-            flush()
-            held = 0
-        shard[name] = tensor
-        held, total = held + tensor.nbytes, total + tensor.nbytes
-    flush()
 
-    count = len(parts)
-    files = [f"{stem}-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
-    for index, file in enumerate(files if count > 1 else [f"{stem}.safetensors"]):
-        (folder / f"{stem}-{index}.partial").rename(folder / file)
-    if count > 1:
-        weight_map = {name: file for names, file in zip(parts, files, strict=True) for name in names}
-        listing = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (folder / f"{stem}.safetensors.index.json").write_text(
-            json.dumps(listing, indent=2), encoding="utf-8"
-        )
+def in_shards(
+    tensors: Iterable[tuple[str, NDArray[Any]]], dtype: str | None, shard_bytes: float
+) -> Iterator[tuple[int, str, NDArray[Any]]]:
+    """Each tensor as it is to be stored, after the number of its shard and its name."""
+    number = held = 0
+    for name, given in tensors:
+        tensor = np.asarray(_cast(name, given, dtype), order="C")
+        if held and held + tensor.nbytes > shard_bytes:
+            number, held = number + 1, 0
+        held += tensor.nbytes
+        yield number, name, tensor
+
+
+def write_file(tensors: dict[str, NDArray[Any]], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"{path}: {error}") from error
+    # safetensors writes through a temporary file, which only its owner may read.
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def write_index(weight_map: Mapping[str, str], total_bytes: int, path: Path) -> None:
+    listing = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    path.write_text(json.dumps(listing, indent=2), encoding="utf-8")
 
 
 def _cast(name: str, tensor: NDArray[Any], dtype: str | None) -> NDArray[Any]:

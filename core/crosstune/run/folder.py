@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,8 @@ from crosstune.storage.checkpoint import (
     Checkpoint,
     Manifest,
     checkpoint_name,
+    copy_checkpoint,
     open_checkpoint,
-    publish_checkpoint,
     sealed_steps,
 )
 from crosstune.storage.completions import start_completions
@@ -152,17 +151,10 @@ def _copy_checkpoints(store: Store, start: Checkpoint, best_step: int | None) ->
     """A run that continues in a new folder must need nothing of the old one."""
     present = sealed_steps(store)
     if best_step and best_step not in (*present, start.manifest.step):
-        with open_checkpoint(f"{start.home.url}/{checkpoint_name(best_step)}") as best:
-            _copy_in(store, best)
+        with open_checkpoint(f"{start.home.url}/{checkpoint_name(best_step)}", fetch_model=False) as best:
+            copy_checkpoint(best, store)
     if start.manifest.step not in present:
-        _copy_in(store, start)
-
-
-def _copy_in(store: Store, checkpoint: Checkpoint) -> None:
-    with store.staging() as staged:
-        for file in filter(Path.is_file, checkpoint.folder.iterdir()):
-            shutil.copyfile(file, staged / file.name)
-        publish_checkpoint(store, staged, checkpoint.manifest.step)
+        copy_checkpoint(start, store)
 
 
 def _paths(setting: Any) -> Iterator[Path]:

@@ -1,10 +1,11 @@
 """Writes an engine's model: as a run's output, or with its optimiser as a checkpoint."""
 
-from collections import deque
+import contextlib
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -12,10 +13,10 @@ import numpy as np
 from crosstune.backend.engine import Cluster, Engine, Tensor
 from crosstune.errors import DivergedError
 from crosstune.models.names import with_unloaded_parts
-from crosstune.models.weights import write_weights
+from crosstune.models.weights import SHARD_BYTES, write_weights
 from crosstune.run.model_files import model_files
 from crosstune.run.plan import Plan
-from crosstune.run.processes import on_all
+from crosstune.run.processes import on_all, on_main
 from crosstune.run.record import settings_without_a_run
 from crosstune.run.reference import References
 from crosstune.run.rollouts import Drawn
@@ -25,19 +26,23 @@ from crosstune.storage.checkpoint import (
     REFERENCE_STEM,
     ROLLOUTS_FILE,
     Manifest,
+    begin_checkpoint,
     publish_checkpoint,
-    seal,
 )
 from crosstune.storage.model_files import ModelFiles
 from crosstune.storage.ownership import check_base_survives, publish_model
-from crosstune.storage.store import Store, explaining_failure
+from crosstune.storage.shards import ShardWriter
+from crosstune.storage.store import Store, explaining_failure, open_store
 
+T = TypeVar("T")
 Tensors = Iterator[tuple[str, Tensor]]
+
+SMALLEST_SHARD_BYTES = 2**23
 
 
 @attrs.define(eq=False)
 class Writer:
-    """Every process calls these methods, since weights may be sharded. Only the main one writes."""
+    """Every process calls these methods, since weights may be sharded."""
 
     plan: Plan
     engine: Engine
@@ -59,60 +64,95 @@ class Writer:
     def model(
         self, store: Store, step: int, results: Mapping[str, Any], repository: str | None = None
     ) -> None:
-        weights = self._weights()
+        """The main process writes it all, a file at a time."""
+        weights, dtype = self._weights(), self.plan.config.save_dtype
 
-        def write(staged: Path) -> None:
+        def write() -> None:
+            if self.cluster.rank > 0:
+                return
             if (files := self.files).adapter:
                 check_base_survives(store, files.base_name)
-            files.write(staged, _finite(weights, step), self.plan.config.save_dtype)
-            files.write_card(staged, self.settings or settings_without_a_run(self.plan), results)
-            try:
-                if repository:
-                    card.upload(staged, repository)
-            finally:
-                publish_model(store, staged)
+            with store.staging() as staged:
+                files.write(staged, _finite(weights, step), dtype, shard_bytes=self._shard_bytes)
+                files.write_card(staged, self.settings or settings_without_a_run(self.plan), results)
+                try:
+                    if repository:
+                        card.upload(staged, repository)
+                finally:
+                    publish_model(store, staged)
 
-        self._on_main(store, write, weights)
+        self._together(store, write, weights)
 
     def checkpoint(
         self, store: Store, manifest: Manifest, references: References | None, drawn: Drawn | None
     ) -> None:
-        weights, state = self._weights(), self.engine.optimizer_state()
+        """Sharded processes take turns at the large files. The main one writes the rest, and commits."""
+        weights, state, rank = self._weights(), self.engine.optimizer_state(), self.cluster.rank
+        stack, staged = contextlib.ExitStack(), Path()
 
-        def write(staged: Path) -> None:
-            self.files.write(staged, _finite(weights, manifest.step), "fp32", json_only=True)
-            write_weights(staged, state, OPTIMIZER_STEM)
-            if references:
-                write_weights(staged, references.tensors().items(), REFERENCE_STEM)
-            if drawn:
-                (staged / ROLLOUTS_FILE).write_text(drawn.to_json(), encoding="utf-8")
-            seal(staged, manifest)
-            publish_checkpoint(store, staged, manifest.step)
+        def begin() -> str:
+            nonlocal staged
+            with explaining_failure(store):
+                staged = stack.enter_context(store.staging())
+                return begin_checkpoint(store, staged, manifest.step)
 
-        self._on_main(store, write, weights, state)
+        def write(folder: str) -> dict[str, Any]:
+            shards = ShardWriter(open_store(f"{store.url}/{folder}"), self._shard_bytes, rank, self._writers)
+            finite, is_adapter = _finite(weights, manifest.step), self.engine.adapter is not None
+            if not is_adapter:
+                shards.write(finite, "model", "fp32")
+            if rank == 0:
+                self.files.write(staged, finite if is_adapter else None, "fp32", json_only=True)
+            deque(weights, maxlen=0)  # An adapter is one file, which the others have only to help gather.
+            shards.write(state, OPTIMIZER_STEM)
+            return shards.files
+
+        def commit(published: list[dict[str, Any]]) -> None:
+            with explaining_failure(store):
+                if references:
+                    write_weights(staged, references.tensors().items(), REFERENCE_STEM)
+                if drawn:
+                    (staged / ROLLOUTS_FILE).write_text(drawn.to_json(), encoding="utf-8")
+                publish_checkpoint(store, staged, manifest, ChainMap(*published))
+
+        with stack:
+            folder = on_main(self.cluster, begin)
+            published = self._together(store, lambda: write(folder), weights, state)
+            on_main(self.cluster, lambda: commit(published))
+
+    @property
+    def _writers(self) -> int:
+        size = getattr(self.engine, "footprint", None)
+        return self.cluster.processes if size and size.shards > 1 else 1
+
+    @property
+    def _shard_bytes(self) -> int:
+        """A file waits in memory until it is full, so it is at most half of a process's own fp32 weights."""
+        if self._writers == 1:
+            return SHARD_BYTES
+        share: int = 4 * self.engine.footprint.parameters // self._writers  # type: ignore[attr-defined]
+        return min(SHARD_BYTES, max(share // 2, SMALLEST_SHARD_BYTES))
 
     def _weights(self) -> Tensors:
         spec, weights = self.plan.spec, self.engine.weights()
         # A language model that became a classifier has left its head behind on purpose.
         has_parts = spec.head.predicts_tokens or spec.config.get_text_config() is not spec.config
-        if spec.lora or spec.source is None or not has_parts or self.cluster.rank > 0:
+        if spec.lora or spec.source is None or not has_parts:
             return weights
         return with_unloaded_parts(weights, spec.stored, spec.config)
 
-    def _on_main(self, store: Store, write: Callable[[Path], None], *streams: Tensors) -> None:
+    def _together(self, store: Store, write: Callable[[], T], *streams: Tensors) -> list[T]:
         """Gathering a tensor takes every process, so each goes through the streams even if writing fails."""
-        cluster = self.cluster
 
-        def take_part() -> None:
+        def take_part() -> T:
             try:
-                if cluster.rank == 0:
-                    with explaining_failure(store), store.staging() as staged:
-                        write(staged)
+                with explaining_failure(store):
+                    return write()
             finally:
-                if cluster.processes > 1:
+                if self.cluster.processes > 1:
                     deque(chain(*streams), maxlen=0)
 
-        on_all(cluster, take_part)
+        return on_all(self.cluster, take_part)
 
 
 def _finite(weights: Tensors, step: int) -> Tensors:

@@ -40,6 +40,12 @@ def on_main(cluster: Cluster, action: Callable[[], T]) -> T:
     return results[0]
 
 
+def dealt_out(cluster: Cluster, action: Callable[[str], T], items: list[str]) -> list[T]:
+    """Run `action` on each item in one process only. All get the results, in no set order, or an error."""
+    shares = on_all(cluster, lambda: list(map(action, items[cluster.rank :: cluster.processes])))
+    return [result for share in shares for result in share]
+
+
 def in_lockstep(cluster: Cluster, items: Iterator[T]) -> Iterator[T]:
     """`items`. If making one raises on any process, it raises on all."""
     made: list[T | None] = []

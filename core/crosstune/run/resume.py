@@ -4,22 +4,24 @@ import contextlib
 import json
 import logging
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 import attrs
 import xxhash
 
+from crosstune.backend.engine import Cluster
 from crosstune.config.secrets import shareable
 from crosstune.data.feeds.stream import StreamChangedError, StreamFeed
 from crosstune.errors import UserError
 from crosstune.models.adapter import WEIGHTS_STEM
-from crosstune.models.weights import Weights
 from crosstune.run.changes import DATA_VERSION, accepted_changes, correction_hint
 from crosstune.run.evaluation import Best
 from crosstune.run.learner import Learner, Position
 from crosstune.run.options import TrainerConfig
 from crosstune.run.plan import Plan
+from crosstune.run.processes import dealt_out
 from crosstune.run.record import settings
 from crosstune.run.rollouts import Drawn
 from crosstune.storage.checkpoint import (
@@ -28,6 +30,7 @@ from crosstune.storage.checkpoint import (
     Checkpoint,
     DamagedError,
     Manifest,
+    Map,
     checkpoint_name,
     checkpoint_steps,
     open_checkpoint,
@@ -41,14 +44,17 @@ logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def starting_point(config: TrainerConfig, store: Store) -> Iterator[Checkpoint | None]:
+def starting_point(
+    config: TrainerConfig, store: Store, cluster: Cluster | None = None
+) -> Iterator[Checkpoint | None]:
     """The checkpoint that `resume` asks for. Refuses an `output_dir` whose contents would be lost."""
+    check_by: Map = partial(dealt_out, cluster) if cluster else map
     with contextlib.ExitStack() as stack:
         found = None
         if config.resume is True:
-            found = stack.enter_context(open_newest(store))
+            found = stack.enter_context(open_newest(store, check_by))
         elif config.resume:
-            found = stack.enter_context(open_checkpoint(config.resume))
+            found = stack.enter_context(open_checkpoint(config.resume, check_by, fetch_model=False))
         continues_here = found is not None and found.is_in(store)
         if store.names() and not (
             config.overwrite_output_dir or continues_here or _is_unsaved(config, store)
@@ -129,8 +135,9 @@ def _why_best_is_stale(start: Manifest, plan: Plan, checkpoint: Checkpoint) -> s
     if not Best(**old.best).is_by(config, old.config["greater_is_better"]):
         return "`metric_for_best_model` or `greater_is_better` has changed"
     if config.load_best_model_at_end and old.best["step"] != old.step:
+        url = f"{checkpoint.home.url}/{checkpoint_name(old.best['step'])}"
         try:
-            with open_checkpoint(f"{checkpoint.home.url}/{checkpoint_name(old.best['step'])}"):
+            with open_checkpoint(url, checkpoint.checked_by, fetch_model=False):
                 pass
         except DamagedError:
             return f"step {old.best['step']}, which scored it, has no whole checkpoint to output"
@@ -178,12 +185,18 @@ def _fingerprints(plan: Plan) -> dict[str, str]:
 
 def load_weights(learner: Learner, checkpoint: Checkpoint) -> None:
     stem = WEIGHTS_STEM if learner.engine.adapter else "model"
-    learner.engine.load_weights(Weights.in_folder(checkpoint.folder, stem))
+    learner.engine.load_weights(checkpoint.tensors(stem))
+
+
+def go_back_to(learner: Learner, url: str) -> None:
+    """Take the weights of an earlier checkpoint, and nothing else of it."""
+    with open_checkpoint(url, partial(dealt_out, learner.cluster), fetch_model=False) as checkpoint:
+        load_weights(learner, checkpoint)
 
 
 def restore(learner: Learner, checkpoint: Checkpoint, start: Manifest) -> None:
     load_weights(learner, checkpoint)
-    learner.engine.load_optimizer_state(Weights.in_folder(checkpoint.folder, OPTIMIZER_STEM), start.step)
+    learner.engine.load_optimizer_state(checkpoint.tensors(OPTIMIZER_STEM), start.step)
     drawn = Drawn()
     if learner.plan.recipe.online:
         drawn = Drawn.from_json((checkpoint.folder / ROLLOUTS_FILE).read_bytes())

@@ -4,8 +4,9 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
@@ -27,6 +28,9 @@ class DiskStore:
 
     def read(self, name: str) -> bytes | None:
         return path.read_bytes() if (path := self.root / name).is_file() else None
+
+    def open(self, name: str) -> BinaryIO:
+        return (self.root / name).open("rb")
 
     def write(self, name: str, content: bytes) -> None:
         with self.staging() as staged:
@@ -74,6 +78,9 @@ class DiskStore:
             path.replace(self.root / path.name)
         _sync_folder(self.root)
 
+    def begin_folder(self, staged: Path, name: str) -> str:
+        return f"{staged.parent.name}/{staged.name}"
+
     def publish_folder(self, staged: Path, name: str, marker: str) -> None:
         _sync_files(staged)
         _sync_folder(staged)
@@ -81,7 +88,7 @@ class DiskStore:
         _sync_folder(self.root)
 
     @contextlib.contextmanager
-    def local(self, name: str) -> Iterator[Path]:
+    def local(self, name: str, wanted: Callable[[str], object] = bool) -> Iterator[Path]:
         yield self.root / name
 
     @contextlib.contextmanager

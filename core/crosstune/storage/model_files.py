@@ -16,7 +16,7 @@ from crosstune.models.heads import Head
 from crosstune.models.hub import download
 from crosstune.models.legacy import portable_config
 from crosstune.models.targets import PREFIX
-from crosstune.models.weights import DTYPES, write_weights
+from crosstune.models.weights import DTYPES, SHARD_BYTES, write_weights
 from crosstune.storage.base_digest import DIGEST_KEY
 from crosstune.storage.card import CARD, adapter_usage, model_card
 from crosstune.storage.tokenizer_files import write_tokenizer
@@ -38,20 +38,31 @@ class ModelFiles:
     """Files of the base model that are passed on."""
 
     def write(
-        self, folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: str, *, json_only: bool = False
+        self,
+        folder: Path,
+        weights: Iterable[tuple[str, Tensor]] | None,
+        dtype: str,
+        *,
+        json_only: bool = False,
+        shard_bytes: int = SHARD_BYTES,
     ) -> None:
-        """With `json_only`, the chat template goes inside the tokenizer's config."""
+        """A whole model's `weights` are None if they are written apart.
+
+        With `json_only`, the chat template goes inside the tokenizer's config.
+        """
         config = copy.deepcopy(self.config)
         if (architecture := self.head.architecture(config)) and not getattr(config, "auto_map", None):
             config.architectures = [architecture]
         vars(config).pop(DIGEST_KEY, None)
         if self.adapter is None:
-            write_weights(folder, weights, dtype=dtype)
+            if weights is not None:
+                write_weights(folder, weights, dtype=dtype, shard_bytes=shard_bytes)
             for part in (config, config.get_text_config()):
                 part.dtype = np.dtype(DTYPES[dtype]).name
                 vars(part).pop("quantization_config", None)  # Whole weights are always written plain.
             _write_json(folder / "config.json", portable_config(config))
         else:
+            assert weights is not None
             # PEFT reads one file only.
             tensors = _with_tied_copy(weights, self.adapter)
             write_weights(folder, tensors, WEIGHTS_STEM, dtype=dtype, shard_bytes=float("inf"))

@@ -20,7 +20,7 @@ RUN_MARK = "# Written by crosstune."
 OLD_MODEL, OLD_CHECKPOINTS, KEPT = "crosstune-old-model", "crosstune-old-checkpoints", "crosstune-kept"
 """Folders for the files that a new run moves aside. It deletes the first two once it has saved its own."""
 
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+(-of-\d+)?)?\.safetensors(\.index\.json)?")
 _MODEL_FILES = {"config.json", "generation_config.json", "adapter_config.json", "base_config.json"}
 _MODEL_FILES |= {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}
 _MODEL_FILES |= {"chat_template.jinja", "chat_template.json", "additional_chat_templates", "tokenizer.model"}

@@ -2,8 +2,9 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import fsspec
 
@@ -28,12 +29,8 @@ class RemoteStore:
         self._appended: dict[str, bytes] = {}
 
     def names(self) -> list[str]:
-        try:
-            paths = self._fs.ls(self._root, detail=False)
-        except FileNotFoundError:
-            return []
-        names = {path.removeprefix(self._root).strip("/") for path in paths}
-        unfinished = {name.removeprefix(_UPLOADING) for name in names if name.startswith(_UPLOADING)}
+        names = self._listed()
+        unfinished = _unfinished(names)
         return sorted(name for name in names - unfinished if name and not name.startswith(HIDDEN))
 
     def read(self, name: str) -> bytes | None:
@@ -41,6 +38,9 @@ class RemoteStore:
             return bytes(self._fs.cat_file(self._path(name)))
         except FileNotFoundError:
             return None
+
+    def open(self, name: str) -> BinaryIO:
+        return cast(BinaryIO, self._fs.open(self._path(name), "rb", cache_type="none"))
 
     def write(self, name: str, content: bytes) -> None:
         self._fs.pipe_file(self._path(name), content)
@@ -65,18 +65,24 @@ class RemoteStore:
     def publish_files(self, staged: Path) -> None:
         self._upload(staged, self._root, last=None)
 
-    def publish_folder(self, staged: Path, name: str, marker: str) -> None:
+    def begin_folder(self, staged: Path, name: str) -> str:
         self.write(_UPLOADING + name, b"")
-        self.remove(f"{name}/{marker}")
         self.remove(name)
+        return name
+
+    def publish_folder(self, staged: Path, name: str, marker: str) -> None:
         self._upload(staged, self._path(name), last=marker)
         self.remove(_UPLOADING + name)
+        for abandoned in _unfinished(self._listed()):
+            self.remove(abandoned)
+            self.remove(_UPLOADING + abandoned)
 
     @contextlib.contextmanager
-    def local(self, name: str) -> Iterator[Path]:
+    def local(self, name: str, wanted: Callable[[str], object] = bool) -> Iterator[Path]:
         with self.staging() as folder:
             for path in self._fs.find(self._path(name), maxdepth=1):
-                self._fs.get_file(path, str(folder / path.rpartition("/")[2]))
+                if wanted(file := path.rpartition("/")[2]):
+                    self._fs.get_file(path, str(folder / file))
             yield folder
 
     @contextlib.contextmanager
@@ -99,5 +105,17 @@ class RemoteStore:
             if path.is_file():
                 self._fs.put_file(str(path), f"{folder}/{path.relative_to(staged).as_posix()}")
 
+    def _listed(self) -> set[str]:
+        try:
+            return {
+                path.removeprefix(self._root).strip("/") for path in self._fs.ls(self._root, detail=False)
+            }
+        except FileNotFoundError:
+            return set()
+
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
+
+
+def _unfinished(names: set[str]) -> set[str]:
+    return {name.removeprefix(_UPLOADING) for name in names if name.startswith(_UPLOADING)} - {""}

@@ -3,9 +3,9 @@
 import contextlib
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 from crosstune.errors import UserError
 from crosstune.storage.disk import DiskStore
@@ -18,6 +18,9 @@ class Store(Protocol):
         """The files and folders at the top, without our hidden ones."""
 
     def read(self, name: str) -> bytes | None: ...
+
+    def open(self, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        """A file to read where it is. Only the bytes that are asked for are fetched."""
 
     def write(self, name: str, content: bytes) -> None: ...
 
@@ -35,11 +38,16 @@ class Store(Protocol):
     def publish_files(self, staged: Path) -> None:
         """Move the staged files to the top."""
 
-    def publish_folder(self, staged: Path, name: str, marker: str) -> None:
-        """Make the staged folder `name`, which is new. If its file `marker` is there, all of it is."""
+    def begin_folder(self, staged: Path, name: str) -> str:
+        """Start the new folder `name`. Gives a path under `url` where any process can publish files of it."""
 
-    def local(self, name: str) -> contextlib.AbstractContextManager[Path]:
-        """The files of the folder `name`, on this machine, for reading."""
+    def publish_folder(self, staged: Path, name: str, marker: str) -> None:
+        """Finish that folder with the staged files. If its file `marker` is there, all of it is."""
+
+    def local(
+        self, name: str, wanted: Callable[[str], object] = bool
+    ) -> contextlib.AbstractContextManager[Path]:
+        """The files of the folder `name`, or at least the wanted ones, on this machine, for reading."""
 
     def claimed(self) -> contextlib.AbstractContextManager[None]:
         """Keep other runs out."""
