@@ -34,6 +34,34 @@ def load_base(
     return model, missing
 
 
+def load_mapped(spec: ModelSpec, arithmetic: torch.dtype) -> tuple[Any, list[str]] | None:
+    """`load_base` in the stored dtypes, for a model that is to be sharded. None if that would alter it.
+
+    A tensor that needs no cast stays mapped from its file, so the processes of a machine share one copy.
+    """
+    if spec.source is None or spec.native is not None or spec.dequantizes:
+        return None
+    stored = spec.stored
+    floats = {dtype for dtype in stored.dtypes if "F" in dtype}
+    if floats == {"F32"}:
+        return load_base(spec, torch.float32)
+    if floats - {"F32"} != {"BF16"}:
+        return None
+    model, missing = load_base(spec, torch.bfloat16)
+    tensors = model.state_dict(keep_vars=True)
+    # A constant that the model computes for itself, such as Gemma's embedding scale, has been rounded.
+    computed = (buffer.dtype for name, buffer in model.named_buffers() if name not in tensors)
+    if arithmetic == torch.float32 and torch.bfloat16 in computed:
+        return None
+    by_stored_name = {spec.stored_name(name, model.base_model_prefix): each for name, each in tensors.items()}
+    for name in (name for name in stored if stored.dtype_of(name) == "F32"):
+        exact, rounded = from_numpy(stored[name]), by_stored_name.get(name)
+        if rounded is None or not torch.equal(rounded, exact.to(rounded.dtype)):
+            return None  # transformers has renamed or rearranged it.
+        rounded.data = exact
+    return model, missing
+
+
 def _build(spec: ModelSpec, dtype: torch.dtype, four_bit: torch.device | None) -> tuple[Any, list[str]]:
     with torch.random.fork_rng(devices=[]), _quiet():
         torch.manual_seed(spec.seed)
