@@ -18,7 +18,9 @@ def test_version(cli):
 
 def test_help_lists_every_command_once_under_a_topic(cli):
     _, out, _ = cli("--help")
-    assert sorted(re.findall(r"^  ([a-z][a-z-]+)  +[A-Z]", out, re.MULTILINE)) == sorted({*COMMANDS, "convert"})
+    assert sorted(re.findall(r"^  ([a-z][a-z-]+)  +[A-Z]", out, re.MULTILINE)) == sorted(
+        {*COMMANDS, "convert"}
+    )
     assert out.index("Before a run:") < out.index("Training:") < out.index("Example:")
 
 

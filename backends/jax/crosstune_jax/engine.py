@@ -18,6 +18,7 @@ from crosstune.backend import (
     Totals,
     Vision,
     check_room,
+    unread,
 )
 from crosstune_jax.collator import stack
 from crosstune_jax.cpu import tuning
@@ -133,7 +134,7 @@ class JaxEngine:
         return self.native.origin.naming.stored(self._optimizer.tensors(self._started_state()))
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        read = self.native.origin.naming.loaded(weights).__getitem__
+        read = self.native.origin.naming.loaded(unread(weights)).__getitem__
         with memory_errors():
             for weight in self._trained.values():
                 weight.set_value(to_devices(weight.label, weight.get_value(), read))
@@ -142,7 +143,7 @@ class JaxEngine:
         with memory_errors():
             self._optimizer_state = None
             self._optimizer_state = self._optimizer.from_tensors(
-                self.native.origin.naming.loaded(state), step
+                self.native.origin.naming.loaded(unread(state)), step
             )
 
     def _first_gradients(self) -> Values:

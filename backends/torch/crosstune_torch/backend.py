@@ -25,5 +25,5 @@ class TorchBackend:
     def plan(self, task: Task, topology: str | None, tokens: int) -> tuple[Cluster, Footprint]:
         if topology:
             raise UserError("`--topology` names a TPU slice. Add `--backend jax`, or use `--devices N`.")
-        cluster = processes.describe(task.options.devices or 1)
+        cluster = processes.describe(task.options.devices or 1, task.options)
         return cluster, size_up(task.model, task.options, cluster, task.vision)[0]

@@ -14,9 +14,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from crosstune import UserError
 from crosstune.backend import Batch, Image, ImageTokens, ModelSpec, position_offset
-from crosstune_torch.attention.interface import IMPLEMENTATION, attending
+from crosstune_torch.attention.interface import IMPLEMENTATION, Attend, attending
 from crosstune_torch.attention.kernel import Kernel, KernelBuilder
 from crosstune_torch.attention.segments import SegmentAttention
+from crosstune_torch.context_parallel import Part, SplitAttention
 from crosstune_torch.experts import Routing
 from crosstune_torch.images import Tower, in_order
 from crosstune_torch.recurrent.mixer import Mixer, mixing
@@ -35,10 +36,19 @@ class Inputs:
     device: Batch
     passes: int | None = None
     """If set, run a sequence at a time, this many times: sharded ranks must all make the same calls."""
+    part: Part | None = None
+    """If set, `device` has only this rank's tokens and outputs."""
 
     @classmethod
-    def of(cls, batch: Batch, device: torch.device, passes: int | None = None) -> "Inputs":
-        return cls(batch, batch.map(lambda array: to_device(array, device)), passes)
+    def of(
+        cls, batch: Batch, device: torch.device, passes: int | None = None, part: Part | None = None
+    ) -> "Inputs":
+        own = part.batch if part else batch
+        return cls(batch, own.map(lambda array: to_device(array, device)), passes, part)
+
+    def joined(self, output: torch.Tensor) -> torch.Tensor:
+        """A head's output for the whole batch."""
+        return self.part.joined(output) if self.part else output
 
 
 @attrs.define(eq=False, slots=False)
@@ -103,7 +113,7 @@ class Body:
         # With a mask of ones, transformers doesn't go looking for packed sequences by itself.
         arguments["attention_mask"] = torch.ones_like(arguments["input_ids"], dtype=torch.bool)
         arguments["position_ids"] = batch.position_ids[None] + position_offset(self.model.config)
-        host, device, tower = inputs.host, batch.input_ids.device, self.tower
+        host, part, device, tower = inputs.host, inputs.part, batch.input_ids.device, self.tower
 
         def kernel(window: int | None) -> Kernel:
             if host.images and tower and tower.sees_whole_images(window):
@@ -111,7 +121,11 @@ class Body:
             assert self.kernel is not None
             return self.kernel(host, device, causal=self.spec.causal, window=window)
 
-        with attending(kernel, self.spec.causal), self.showing(host.images, host.image_tokens, arguments):
+        def attend(window: int | None) -> Attend:
+            return SplitAttention(kernel(window), part.group, host.sizes[0]) if part else kernel(window)
+
+        image_tokens = (part.batch if part else host).image_tokens
+        with attending(attend, self.spec.causal), self.showing(host.images, image_tokens, arguments):
             yield arguments
 
     def showing(

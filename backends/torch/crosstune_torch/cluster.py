@@ -23,8 +23,13 @@ def local_device() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() and _world_size() == 1 else "cpu")
 
 
-def describe(processes: int) -> Cluster:
+def describe(processes: int, options: EngineOptions) -> Cluster:
     """`processes` devices like this one."""
+    if processes % (split := own_value(options, "context_parallel")):
+        raise UserError(
+            f"`context_parallel: {split}` needs a multiple of {split} devices, and this run has {processes}. "
+            "Set `devices`."
+        )
     device = local_device()
     name, memory, bf16_is_fast = device.type.upper(), None, False
     if device.type == "cuda":
@@ -36,7 +41,7 @@ def describe(processes: int) -> Cluster:
         description=name if processes == 1 else f"{processes} x {name}",
         processes=processes,
         devices=processes,
-        replicas=processes,
+        replicas=processes // split,
         device_memory=memory,
         bf16_is_fast=bf16_is_fast,
         attention=fastest_attention(device),
@@ -53,7 +58,7 @@ def connect(options: EngineOptions) -> Cluster:
                 f"`devices: {options.devices}` needs a process for each device. Use `crosstune train`, or "
                 f"start this program with `torchrun --nproc-per-node {options.devices}`."
             )
-        return describe(1)
+        return describe(1, options)
     if not _host_group:
         _join(timedelta(seconds=own_value(options, "ddp_timeout")))
 
@@ -62,7 +67,30 @@ def connect(options: EngineOptions) -> Cluster:
         dist.all_gather_object(values, value, group=_host_group[0])
         return values
 
-    return attrs.evolve(describe(processes), rank=dist.get_rank(), gather=gather)
+    return attrs.evolve(describe(processes, options), rank=dist.get_rank(), gather=gather)
+
+
+def ranks_per_replica(cluster: Cluster) -> int:
+    """Those that split a micro-batch. They are neighbours, and so share a machine where they can."""
+    return cluster.processes // cluster.replicas
+
+
+def own_replica(cluster: Cluster) -> int:
+    return cluster.rank // ranks_per_replica(cluster)
+
+
+def of_each_replica(cluster: Cluster, value: Any) -> list[Any]:
+    """Gathers a value that the ranks of a replica have in common."""
+    return cluster.gather(value)[:: ranks_per_replica(cluster)]
+
+
+def replica_group(cluster: Cluster, options: EngineOptions) -> dist.ProcessGroup | None:
+    """None if each rank is a replica. All must call this."""
+    if (size := ranks_per_replica(cluster)) == 1:
+        return None
+    group: dist.ProcessGroup
+    group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=own_value(options, "ddp_timeout")))
+    return group
 
 
 def _world_size() -> int:

@@ -13,6 +13,7 @@ from crosstune.backend import Tensor as Array
 from crosstune_torch.attention.interface import attending
 from crosstune_torch.attention.paged import PagedAttention, Pages
 from crosstune_torch.checks import UnsupportedError, is_half, out_of_memory, require_close
+from crosstune_torch.cluster import of_each_replica, own_replica
 from crosstune_torch.heads import TokenHead
 from crosstune_torch.network import Network
 from crosstune_torch.probe import ordinary_ids
@@ -66,7 +67,7 @@ class TorchDecoder:
 
     @out_of_memory()
     def prefill(self, passes: Sequence[Pass]) -> None:
-        self._run(passes[self._cluster.rank], lambda _: None, decoding=False)
+        self._run(passes[own_replica(self._cluster)], lambda _: None, decoding=False)
 
     @out_of_memory()
     def decode(
@@ -74,12 +75,12 @@ class TorchDecoder:
     ) -> Sequence[tuple[Array, Array]]:
         def chosen(states: Tensor) -> tuple[Tensor, Tensor]:
             logits = self._head.logits(states).contiguous()
-            own = draws[self._cluster.rank].padded(len(logits))
+            own = draws[own_replica(self._cluster)].padded(len(logits))
             on_device = Draws._make(each if each is None else to_device(each, self._device) for each in own)
             return choose(logits, on_device, xp, lambda x, k: x.topk(k).values)
 
-        tokens, logprobs = self._run(passes[self._cluster.rank], chosen, decoding=True)
-        return self._cluster.gather((tokens.cpu().numpy(), logprobs.cpu().numpy()))
+        tokens, logprobs = self._run(passes[own_replica(self._cluster)], chosen, decoding=True)
+        return of_each_replica(self._cluster, (tokens.cpu().numpy(), logprobs.cpu().numpy()))
 
     def _run(self, step: Pass, finish: Callable[[Tensor], T], *, decoding: bool) -> T:
         """`finish` gets the last hidden states, while a sharded head is still gathered."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from crosstune import UserError
 from crosstune.backend import (
     EXPERT_TOKENS,
     Batch,
@@ -27,7 +28,14 @@ from crosstune.backend import Tensor as Array
 from crosstune_torch.attention.sdpa import without_cudnn_attention
 from crosstune_torch.body import Inputs, sequence_starts
 from crosstune_torch.checks import attempt, logger, out_of_memory
-from crosstune_torch.cluster import local_device
+from crosstune_torch.cluster import (
+    local_device,
+    of_each_replica,
+    own_replica,
+    ranks_per_replica,
+    replica_group,
+)
+from crosstune_torch.context_parallel import Part, own_tokens
 from crosstune_torch.cpu import tuning
 from crosstune_torch.decoder import TorchDecoder
 from crosstune_torch.generate import decode, prove_cache
@@ -38,6 +46,7 @@ from crosstune_torch.network import Network, compute_dtype, load_network
 from crosstune_torch.optimizer import Updater
 from crosstune_torch.probe import ordinary_ids
 from crosstune_torch.tensors import placed_like, to_device
+from crosstune_torch.tiles import tiling
 
 T = TypeVar("T")
 
@@ -74,6 +83,10 @@ class TorchEngine:
                 for name, spec in task.frozen.items()
             }
         self._networks = [self._network, *self._frozen.values()]
+        self._group = replica_group(cluster, task.options)
+        self._warned_of_no_split = False
+        if self._group:
+            _require_splitting(self._networks)
         self._naming = Naming(None if self._network.adapted else self._network.body.model)
         self._tensors = self._network.tensors()
         self._updater: Updater | None = None
@@ -125,6 +138,7 @@ class TorchEngine:
             self._network.tuning.training(checkpoints=recomputed > 0),
             body.running(inputs),
             self._network.blocks.running(recomputed),
+            tiling(body, inputs) if recomputed else nullcontext(),
             body.routing.keeping_logits(balance is not None),
             self._network.placement.accumulating(last=last) as run,
         ):
@@ -171,7 +185,7 @@ class TorchEngine:
 
     @out_of_memory()
     def predict(self, batches: Sequence[Batch]) -> list[Array]:
-        return self._cluster.gather(self._predictions(self._inputs(batches)).cpu().numpy())
+        return of_each_replica(self._cluster, self._predictions(self._inputs(batches)).cpu().numpy())
 
     def generate(
         self, prompt: Sequence[int], limit: int, choose: Callable[[Array], int], images: Sequence[Image] = ()
@@ -248,10 +262,22 @@ class TorchEngine:
         towers = filter(None, (each.body.tower for each in self._networks))
         apart |= any(batch.images for batch in batches) and not all(tower.is_flat for tower in towers)
         passes = max(len(sequence_starts(batch)) for batch in batches) if apart else None
-        return Inputs.of(batches[self._cluster.rank], self._device, passes)
+        batch, part = batches[own_replica(self._cluster)], None
+        if self._group and not apart:
+            part = Part.of(batch, self._group, self._device, pools=self._task.model.head.pools)
+        elif self._group and not self._warned_of_no_split:
+            self._warned_of_no_split = True
+            logger.warning(
+                "This model runs some micro-batches one sequence at a time, for their images or because its "
+                "RoPE changes with length. `context_parallel` saves no memory on those."
+            )
+        return Inputs.of(batch, self._device, passes, part)
 
     def _token_counts(self, inputs: Inputs) -> Tensor:
-        return to_device(inputs.host.token_counts(), self._device)
+        """Summed over the ranks of a replica, these count each token once."""
+        counts, part = inputs.host.token_counts(), inputs.part
+        own = own_tokens(counts, part.group) if part else counts / ranks_per_replica(self._cluster)
+        return to_device(own, self._device)
 
     def _fixed_outputs(self, inputs: Inputs) -> _Fixed:
         frozen, reference = {}, {}
@@ -265,8 +291,8 @@ class TorchEngine:
 
     def _predictions(self, inputs: Inputs) -> Tensor:
         head = self._network.head
-        return self._infer(
-            self._network, inputs, lambda: head.predictions(head.states(inputs), inputs.device)
+        return inputs.joined(
+            self._infer(self._network, inputs, lambda: head.predictions(head.states(inputs), inputs.device))
         )
 
     def _totals_of(self, inputs: Inputs, fixed: _Fixed, scale: float | None = None) -> dict[str, Tensor]:
@@ -274,7 +300,13 @@ class TorchEngine:
         head, objective, batch = self._network.head, self._task.objective, inputs.device
 
         def totals(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-            return objective.totals(batch, fixed.reference | outputs, xp)
+            outputs = {name: inputs.joined(output) for name, output in outputs.items()}
+            found = objective.totals(
+                inputs.part.whole if inputs.part else batch, fixed.reference | outputs, xp
+            )
+            return (
+                {name: total / self._group.size() for name, total in found.items()} if self._group else found
+            )
 
         loss_of = None if scale is None else lambda outputs: totals(outputs)["loss"] * scale
         demand = Demand(objective=objective, frozen=fixed.frozen, loss_of=loss_of)
@@ -331,6 +363,16 @@ def _fetched(tensors: Mapping[str, Tensor]) -> dict[str, Array]:
     joined = torch.cat([each.flatten() for each in tensors.values()]).cpu()
     parts = joined.split([each.numel() for each in tensors.values()])
     return {name: part.view(tensors[name].shape).numpy() for name, part in zip(tensors, parts, strict=True)}
+
+
+def _require_splitting(networks: Sequence[Network]) -> None:
+    for body in (network.body for network in networks):
+        if body.mixers or body.kernel is None:
+            cause = "has recurrent layers" if body.mixers else "runs one sample at a time"
+            raise UserError(
+                f"This {body.model.config.model_type} model {cause}, so `context_parallel` can't split its "
+                "sequences. Remove that key: `sharding: fsdp` makes room for longer ones too."
+            )
 
 
 def _shared_vision(task: Task, other: ModelSpec) -> Vision | None:

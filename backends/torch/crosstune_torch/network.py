@@ -23,12 +23,12 @@ from crosstune_torch.attention.choice import choose_kernel, named_kernel
 from crosstune_torch.attention.segments import SegmentAttention
 from crosstune_torch.blocks import Blocks
 from crosstune_torch.body import Body
-from crosstune_torch.cluster import local_device
+from crosstune_torch.cluster import local_device, ranks_per_replica
 from crosstune_torch.cpu.tuning import Tuning
 from crosstune_torch.heads import HEADS, Head
 from crosstune_torch.image_probe import probe_images
 from crosstune_torch.images import Tower
-from crosstune_torch.loading import empty_model, load_base, stays_four_bit
+from crosstune_torch.loading import empty_model, load_base, load_mapped, stays_four_bit
 from crosstune_torch.lora import Adapted, add_adapter, saved_tensors
 from crosstune_torch.probe import attention_usages, probe
 from crosstune_torch.sharding import Placement, Strategy, cast, choose_strategy
@@ -85,9 +85,9 @@ def load_network(
     )
 
     # A model that will be sharded waits on the host, where its stored dtype lets all ranks share the files.
-    as_stored = strategy == "fsdp" and spec.source is not None and spec.stored.dtypes == {"BF16"}
-    load_dtype = torch.bfloat16 if as_stored else dtype if spec.lora or not trained else torch.float32
-    model, missing = load_base(spec, load_dtype, four_bit=device if four_bit else None)
+    mapped = load_mapped(spec, dtype) if strategy == "fsdp" else None
+    load_dtype = dtype if spec.lora or not trained else torch.float32
+    model, missing = mapped or load_base(spec, load_dtype, four_bit=device if four_bit else None)
     if getattr(model, "use_kernels", False):
         # At each `train` and `eval`, transformers would swap in layers from the Hub that no probe has seen.
         model.use_kernels = False
@@ -188,6 +188,7 @@ def _footprint(
         precision=options.precision,
         micro_batch_tokens=options.micro_batch_tokens,
         gradient_checkpointing=options.gradient_checkpointing,
+        context_parallel=ranks_per_replica(cluster),
     )
     return Footprint(parameters=parameters, trainable=trainable, shards=shards, budget=budget)
 

@@ -19,7 +19,7 @@ from crosstune.run.learner import Learner
 from crosstune.run.loop import train_steps
 from crosstune.run.processes import is_everywhere, on_all, on_main
 from crosstune.run.run import Run
-from crosstune.storage.checkpoint import Manifest, checkpoint_name, open_checkpoint
+from crosstune.storage.checkpoint import Manifest, checkpoint_name
 from crosstune.storage.ownership import OLD_CHECKPOINTS, OLD_MODEL, discard
 from crosstune.storage.store import Store, explaining_failure
 
@@ -152,8 +152,7 @@ class Driver:
     def _load_best(self, best: Best) -> None:
         # The last step's weights are about to be replaced, and so can't be saved later.
         self._checkpoints.save(self._learner.position)
-        with open_checkpoint(f"{self._store.url}/{checkpoint_name(best.step or 0)}") as checkpoint:
-            resume.load_weights(self._learner, checkpoint)
+        resume.go_back_to(self._learner, f"{self._store.url}/{checkpoint_name(best.step or 0)}")
         message = "The output has the weights of step %d, the best by %s (%.4f)."
         logger.info(message, best.step, best.metric, best.value)
 

@@ -50,7 +50,7 @@ def train(given: TrainerConfig, make_plan: MakePlan, loaded: Learner | None, rec
     with contextlib.ExitStack() as stack:
         on_main(cluster, lambda: stack.enter_context(store.claimed()))
         check_shared(cluster, store)
-        checkpoint = stack.enter_context(resume.starting_point(given, store))
+        checkpoint = stack.enter_context(resume.starting_point(given, store, cluster))
 
         plan = make_plan(devices, checkpoint)
         preflight.check_plan(plan, store)
