@@ -15,6 +15,7 @@ from crosstune.backend import (
     Footprint,
     Task,
     check_room,
+    own_value,
     plan_budget,
     state_bytes,
     tune_malloc,
@@ -28,7 +29,7 @@ from crosstune_jax.heads import HEADS
 from crosstune_jax.loading import fill, move_into, outline, place
 from crosstune_jax.models.model import Model
 from crosstune_jax.programs import memory_errors
-from crosstune_jax.sharding import FSDP, REPLICATED_SHARE, TENSOR, axis_sizes, make_mesh
+from crosstune_jax.sharding import REPLICATED_SHARE, SHARDS, axis_sizes, make_mesh, size_along
 from crosstune_jax.step import Step
 from crosstune_jax.topology import compiled_bytes, described_devices
 from crosstune_jax.weight import Weight, weights
@@ -103,7 +104,7 @@ def outline_step(
     size = state_bytes(parameters + frozen, trainable, precision)
     large = cluster.device_memory is not None and size > REPLICATED_SHARE * cluster.device_memory
     mesh = make_mesh(axis_sizes(options, len(devices), large=large), devices)
-    shards = mesh.shape[FSDP] * mesh.shape[TENSOR]
+    shards = size_along(mesh.shape, SHARDS)
     budget = plan_budget(
         task.model.config,
         state_bytes=size // shards,
@@ -111,6 +112,7 @@ def outline_step(
         precision=precision,
         micro_batch_tokens=options.micro_batch_tokens,
         gradient_checkpointing=options.gradient_checkpointing,
+        context_parallel=own_value(options, "context_parallel"),
     )
     if options.micro_batch_tokens == "auto":
         # Otherwise a full micro-batch would be padded to more than the budget.

@@ -11,10 +11,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from crosstune import UserError
-from crosstune.backend import Cluster, EngineOptions, cache_home
+from crosstune.backend import Cluster, EngineOptions, cache_home, own_value
 from crosstune_jax.attention.choice import FASTEST
 from crosstune_jax.plugin import tpu_is_attached
-from crosstune_jax.sharding import TENSOR, axis_sizes
+from crosstune_jax.sharding import REPLICAS, axis_sizes, size_along
 
 CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 
@@ -96,7 +96,7 @@ def describe(devices: Sequence[Any], options: EngineOptions, memory: int | None 
         rank=jax.process_index(),
         processes=jax.process_count(),
         devices=len(devices),
-        replicas=len(devices) // axis_sizes(options, len(devices))[TENSOR],
+        replicas=size_along(axis_sizes(options, len(devices)), REPLICAS),
         device_memory=memory,
         bf16_is_fast=first.platform == "tpu" or (first.platform == "gpu" and _has_bf16(capability)),
         attention=FASTEST.get(first.platform, "blockwise"),

@@ -17,7 +17,7 @@ from crosstune_jax.heads import Head, Totals
 from crosstune_jax.logprobs import HeadInputs, Produced
 from crosstune_jax.mode import Mode
 from crosstune_jax.models.model import Model, Tokens
-from crosstune_jax.sharding import DATA
+from crosstune_jax.sharding import DATA, TOKENS, size_along
 from crosstune_jax.weight import Values, bind, weights
 
 
@@ -65,8 +65,9 @@ class Step:
 
     @property
     def multiple(self) -> int:
-        """What the attention kernels need the number of tokens to be a multiple of."""
-        return math.lcm(*(model.kernel.multiple for model in (self.model, *self.others.values())))
+        """What the attention kernels and the mesh need the number of tokens to be a multiple of."""
+        kernels = (model.kernel.multiple for model in (self.model, *self.others.values()))
+        return math.lcm(*kernels, size_along(self.mesh.shape, TOKENS))
 
     @property
     def platform(self) -> str:

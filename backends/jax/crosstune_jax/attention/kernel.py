@@ -70,7 +70,7 @@ def attend(
     kernel: Kernel, q: Array, k: Array, v: Array, plan: Any, key: Array | None, sinks: Array | None = None
 ) -> Array:
     """Run `kernel` on R rows. Each device skips the blocks that its own rows don't need."""
-    keys = None if key is None else jax.random.split(key, (len(k), 1, k.shape[2]))
+    keys = None if key is None else jax.random.split(key, (len(k), 1, q.shape[2]))
     sinks = None if sinks is None else jnp.broadcast_to(sinks, (len(k), 1, len(sinks)))
 
     def one(by_head: Any, plan: Any) -> Array:

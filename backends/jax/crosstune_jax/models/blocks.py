@@ -11,7 +11,7 @@ from jax import Array
 from crosstune_jax.cpu import tuning
 from crosstune_jax.mode import Mode, keep
 from crosstune_jax.models.architecture import Architecture, NormKind
-from crosstune_jax.sharding import FSDP, TENSOR, by_replica
+from crosstune_jax.sharding import FSDP, TENSOR, by_replica, for_lookup
 from crosstune_jax.weight import Label, Stack, Weight, declare
 
 
@@ -80,7 +80,7 @@ class Embedding(Block):
 
     def __call__(self, ids: Array, mode: Mode) -> Array:
         """[R, T] -> [R, T, width]"""
-        x = by_replica(self.weight[...][ids]).astype(jnp.float32)
+        x = by_replica(for_lookup(self.weight[...])[ids]).astype(jnp.float32)
         if mode.adapter and self.rows is not None:
             matches = ids[..., None] == jnp.array(self.rows.ids)
             x = jnp.where(matches.any(-1, keepdims=True), self.rows.values[...][matches.argmax(-1)], x)

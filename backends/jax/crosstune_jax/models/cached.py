@@ -19,7 +19,7 @@ from crosstune_jax.models.blocks import through
 from crosstune_jax.models.context import Context, rotations
 from crosstune_jax.models.model import Model, Tokens
 from crosstune_jax.recurrent.delta_rule import one_token
-from crosstune_jax.sharding import TENSOR, leading_axes
+from crosstune_jax.sharding import HEADS, leading_axes, with_whole_rows
 from crosstune_jax.weight import Values, bind
 
 PAGED = ("keys", "values")
@@ -39,9 +39,10 @@ class Cached(Context):
 
     def attend(self, q: Array, k: Array, v: Array, sinks: Array | None, mode: Mode) -> Array:
         a, cache, layer, kv_heads = self.architecture, self._cache, self._place_in_run, k.shape[2]
+        q, k, v = map(with_whole_rows, (q, k, v))
         stored = jax.vmap(jax.vmap(store, (0, None, None, 1)), (0, None, 0, 0))
         for name, new in zip(PAGED, (k, v), strict=True):
-            cache[name] = leading_axes(stored(cache[name], layer, self.step.slots, new), TENSOR)
+            cache[name] = leading_axes(stored(cache[name], layer, self.step.slots, new), HEADS)
 
         window = jnp.array([kind.window or NO_WINDOW for kind in a.kinds])[self.index]
         one_head = partial(
@@ -77,7 +78,7 @@ class Cached(Context):
             return table.at[layer, after].set(state), output
 
         at_once, in_turn = partial(some, jax.vmap(advance)), partial(jax.lax.scan, partial(some, advance))
-        tokens = self.step.states_before, self.step.states_after, *inputs
+        tokens = self.step.states_before, self.step.states_after, *map(with_whole_rows, inputs)
         table, outputs = jax.vmap(at_once if self.decoding else in_turn)(self._cache[name], tokens)
         self._cache[name] = leading_axes(table)
         return outputs
@@ -95,7 +96,7 @@ def empty_cache(model: Model, dtype: Any, replicas: int, pages: int, states: int
     def zeros(name: str, layers: int, like: jax.ShapeDtypeStruct) -> Array:
         if name in PAGED:
             heads, size = like.shape
-            return leading_axes(jnp.zeros((replicas, heads, layers, pages, PAGE, size), like.dtype), TENSOR)
+            return leading_axes(jnp.zeros((replicas, heads, layers, pages, PAGE, size), like.dtype), HEADS)
         return leading_axes(jnp.zeros((replicas, layers, states, *like.shape), like.dtype))
 
     return {

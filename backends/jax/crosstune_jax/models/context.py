@@ -21,7 +21,7 @@ from crosstune_jax.models.architecture import Architecture, LayerKind
 from crosstune_jax.models.rope import Rope, Rotation
 from crosstune_jax.recurrent import delta_rule
 from crosstune_jax.recurrent.convolution import convolve, parents
-from crosstune_jax.sharding import row_by_row
+from crosstune_jax.sharding import row_by_row, with_split_rows, with_whole_rows
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ class FlatBatch(Context):
         return attend(self.kernel, q, k, v, plan, key, sinks)
 
     def convolve(self, x: Array, taps: Array) -> Array:
-        return jax.vmap(convolve, (0, None, 0))(x, taps, self.parents)
+        return with_split_rows(jax.vmap(convolve, (0, None, 0))(with_whole_rows(x), taps, self.parents))
 
     def delta_rule(self, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> Array:
         def one(by_head: tuple[Array, Array, Array, Array, Array], plan: delta_rule.Plan) -> Array:

@@ -15,7 +15,7 @@ from crosstune_jax.models.architecture import ACTIVATIONS
 from crosstune_jax.models.blocks import Block, Factors, product
 from crosstune_jax.models.context import Context
 from crosstune_jax.models.site import Site
-from crosstune_jax.sharding import FSDP, TENSOR, by_replica, on_each_device
+from crosstune_jax.sharding import FSDP, TENSOR, TOKENS, by_replica, on_each_device
 from crosstune_jax.weight import Label, Weight, declare
 
 Gate = Callable[[Array], Array]
@@ -123,7 +123,7 @@ class Experts(Block):
             flat = (each.reshape(-1, each.shape[-1]) for each in tokens)
             return nnx.merge(graph, state).of_tokens(*flat, mode=mode).reshape(tokens[0].shape)
 
-        run = on_each_device(local, (TENSOR,), x.shape[:2])
+        run = on_each_device(local, [(*TOKENS, TENSOR)], x.shape[:2])
         return keep(by_replica(run((x, chosen, weights), None, state)))
 
     def of_tokens(self, x: Array, chosen: Array, weights: Array, *, mode: Mode) -> Array:
