@@ -1,5 +1,9 @@
 """The blocks that work on each token alone: an MLP, and a mixture of experts."""
 
+import itertools
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +14,10 @@ from crosstune_jax.models.blocks import Block
 from crosstune_jax.models.context import Context
 from crosstune_jax.models.experts import Experts, Gate, Router, top_experts
 from crosstune_jax.models.site import Site
+from crosstune_jax.sharding import by_replica, token_parts
+
+TILE = 4096
+"""The most tokens on a device whose MLP activations exist at once, in a layer that is recomputed."""
 
 
 class MLP(Block):
@@ -29,6 +37,9 @@ class MLP(Block):
         self.down = site.linear(f"{prefix}down", inner, a.width, last=True)
 
     def __call__(self, x: Array, context: Context, mode: Mode) -> Array:
+        return _in_tiles(self._at_once, x, mode) if mode.recompute else self._at_once(x, mode)
+
+    def _at_once(self, x: Array, mode: Mode) -> Array:
         activation = ACTIVATIONS[self.activation]
         if self.fused:
             gate, up = jnp.split(self.up(x, mode), 2, axis=-1)
@@ -37,6 +48,25 @@ class MLP(Block):
         else:
             return self.down(activation(self.up(x, mode)), mode)
         return self.down(activation(gate) * up, mode)
+
+
+def _in_tiles(block: Callable[[Array, Mode], Array], x: Array, mode: Mode) -> Array:
+    """`block(x, mode)` for `x` [R, T, width], a tile of tokens at a time in both passes."""
+    rows, tokens, width = x.shape
+    on_device = tokens // math.gcd(tokens, token_parts())
+    count = next(n for n in itertools.count(math.ceil(on_device / TILE)) if on_device % n == 0)
+    if count == 1:
+        return block(x, mode)
+    mode = mode.fork()
+
+    def one(tile: tuple[Array, Array]) -> Array:
+        index, x = tile
+        return block(by_replica(x), mode.at(index))
+
+    # A tile takes every nth token, so that devices which split a row each have their part of it.
+    tiles = jnp.moveaxis(x.reshape(rows, -1, count, width), 2, 0)
+    y = jax.lax.map(jax.checkpoint(one, prevent_cse=False), (jnp.arange(count), tiles))
+    return by_replica(jnp.moveaxis(y, 0, 2).reshape(rows, tokens, -1))
 
 
 class MixtureOfExperts(Block):
