@@ -38,6 +38,7 @@ logger = logging.getLogger("crosstune.jax")
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 384, 1024
 """Targets whose logits exist at once."""
+DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 class JaxBackend:
@@ -94,8 +95,9 @@ def outline_step(
         raise UserError(
             "`load_in_4bit` needs `--backend torch`. On jax, `precision: bf16` halves the base weights."
         )
-    bf16 = options.precision == "bf16" or (options.precision == "auto" and cluster.bf16_is_fast)
-    precision, dtype = ("bf16", jnp.bfloat16) if bf16 else ("fp32", jnp.float32)
+    fastest = "bf16" if cluster.bf16_is_fast else "fp32"
+    precision = fastest if options.precision == "auto" else options.precision
+    dtype = DTYPES[precision]
     model = outline(task.model, task.vision, look_at_weights=present)
     others = {name: outline(spec, look_at_weights=present) for name, spec in task.frozen.items()}
 

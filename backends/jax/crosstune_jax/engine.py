@@ -88,11 +88,11 @@ class JaxEngine:
             state, batch, _ = self._inputs(batches)
             return np.array(self._programs.route(state, batch, self._token_counts(batches, batch)))
 
-    def update(self, learning_rate: float) -> tuple[Totals, float]:
+    def update(self, learning_rate: float, loss_scale: float = 1.0) -> tuple[Totals, float]:
         with self._programs.running():
             rounds, self._totals = jax.device_get(self._totals), []
             totals = jax.tree.map(lambda *each: np.sum(each, axis=0, dtype=np.float64), *rounds)
-            scalars = np.float32(learning_rate), np.float32(totals["loss"])
+            scalars = np.float32(learning_rate), np.float32(totals["loss"]), np.float32(loss_scale)
             trained, self._optimizer_state, norm = self._optimizer.update(
                 self._step.state().trained, self._started_state(), self._gradients, *scalars
             )

@@ -107,13 +107,15 @@ class Optimizer:
         return {name: jnp.zeros(like.shape, like.dtype) for name, like in self.gradient_shapes.items()}
 
     def _update(
-        self, trained: Values, state: Any, gradients: Values, rate: Array, loss: Array
+        self, trained: Values, state: Any, gradients: Values, rate: Array, loss: Array, loss_scale: Array
     ) -> tuple[Values, Any, Array]:
-        """New weights and state, and the norm before clipping."""
+        """New weights and state, and the norm before clipping. `loss_scale` is divided out first."""
         summed = {name: gradient.sum(0) for name, gradient in gradients.items()}
-        norm = optax.tree.norm(summed)
+        norm = optax.tree.norm(summed) / loss_scale
         clip = jnp.minimum(self._max_norm / (norm + 1e-6), 1.0) if self._max_norm else 1.0
-        changes, new_state = self._transform.update(optax.tree.scale(clip, summed), state, trained)
+        changes, new_state = self._transform.update(
+            optax.tree.scale(clip / loss_scale, summed), state, trained
+        )
         new = optax.tree.add_scale(trained, rate, changes), new_state
         sound = jnp.isfinite(norm) & jnp.isfinite(loss)
         trained, state = optax.tree.where(sound, new, (trained, state))

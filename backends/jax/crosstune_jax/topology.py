@@ -82,7 +82,7 @@ def lower(
     with programs.running():
         traced = (
             programs.accumulate.trace(gradients, state, batch, scalar, seed, counting),
-            optimizer.update.trace(state.trained, optimizer.state_shapes, gradients, scalar, scalar),
+            optimizer.update.trace(state.trained, optimizer.state_shapes, gradients, scalar, scalar, scalar),
         )
         platforms = (platform,) if platform else None
         accumulate, update = (each.lower(lowering_platforms=platforms) for each in traced)

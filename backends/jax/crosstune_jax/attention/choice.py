@@ -18,7 +18,7 @@ from crosstune_jax.attention.kernel import Kernel, Scope, Settings, call
 logger = logging.getLogger("crosstune.jax")
 
 FASTEST = {"tpu": "splash", "gpu": "triton"}
-TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2, "float16": 1e-2}
 """Of the largest difference over the largest magnitude."""
 
 
