@@ -28,9 +28,11 @@ FIRST_FAMILIES += ["bert", "roberta", "distilbert"]
 FEATURES = ["tokens", "classes", "lora", "prefix_trees", "generation", "score_logits", "balance"]
 FEATURES += ["batched_sampling", "temperature", "images", "context_parallel", "fp16"]
 
+KERNELS = ["blockwise", "splash", "triton", "cudnn"]
+
 ENTRIES = {
     "collator": {"default": "collator:Buckets"},
-    "attention": {name: f"attention.{name}:{name.title()}" for name in ("blockwise", "splash", "triton")},
+    "attention": {name: f"attention.{name}:{name.title()}" for name in KERNELS},
     "optimizer": {"adamw": "optimizer:adamw"},
     "model": {family: f"models.families.{function}" for family, function in FAMILIES.items()},
 }
@@ -64,5 +66,5 @@ def register(registry: type[Registry]) -> None:
     registry.do_register("backend", "crosstune_jax.backend:JaxBackend", "jax", metadata)
     for category, references in ENTRIES.items():
         for name, reference in references.items():
-            yields = category == "model" and name not in FIRST_FAMILIES
+            yields = name not in FIRST_FAMILIES if category == "model" else name == "cudnn"
             registry.do_register(category, f"crosstune_jax.{reference}", name, backend="jax", yields=yields)

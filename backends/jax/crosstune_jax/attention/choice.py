@@ -3,7 +3,7 @@
 import inspect
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +13,20 @@ import numpy as np
 from crosstune import Registry, UserError
 from crosstune.backend import Reading, Sample, TokenSequence, build_batch
 from crosstune_jax.attention.blockwise import Blockwise
-from crosstune_jax.attention.kernel import Kernel, Scope, Settings, call
+from crosstune_jax.attention.cudnn import Cudnn
+from crosstune_jax.attention.kernel import NO_WINDOW, Kernel, Scope, Settings, call
 
 logger = logging.getLogger("crosstune.jax")
 
-FASTEST = {"tpu": "splash", "gpu": "triton"}
+FASTEST = {"tpu": "splash", "gpu": "cudnn"}
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2, "float16": 1e-2}
 """Of the largest difference over the largest magnitude."""
+TRIALS = [
+    ([np.arange(200), np.r_[:70, 900:1000], np.arange(300, 420)], 150),
+    ([np.arange(100), np.arange(100, 220), np.arange(300, 420)], 50),
+    ([np.arange(400)], NO_WINDOW),
+]
+"""Token ids and a window, over several blocks: packed samples with a branch, short ones, and one alone."""
 
 
 def choose_kernel(
@@ -48,29 +55,27 @@ def choose_kernel(
 
 
 def _disagreement(kernel: Kernel, plain: Blockwise, dtype: Any, kv_heads: int, head_size: int) -> str | None:
-    """Compares values and gradients on packed samples, with a branch and a window, over several blocks."""
-    a = plain.architecture
-    ids = [np.arange(200), np.r_[:70, 900:1000], np.arange(300, 420)]
-    samples = [Sample((TokenSequence(each.astype(np.int32), each.astype(np.int32)),)) for each in ids]
-    batch = build_batch(samples, Reading(causal=a.causal), share=a.causal)
-    batch = batch.padded(math.lcm(512, kernel.multiple))
-    scope = Scope(batch.ends, batch.position_ids, jnp.array(150))
+    """Compares values and gradients on each of `TRIALS`."""
+    a, tokens = plain.architecture, math.lcm(512, kernel.multiple)
+    scopes = [_scope(ids, window, tokens, a.causal) for ids, window in TRIALS]
     rng, group = np.random.default_rng(0), a.heads // kv_heads
-    shapes = [(batch.sizes[0], heads, head_size) for heads in (2 * group, 2, 2, 2 * group)]
+    shapes = [(tokens, heads, head_size) for heads in (2 * group, 2, 2, 2 * group)]
     inputs = [(rng.standard_normal(shape) / 2).astype(dtype) for shape in shapes]
     sinks = rng.standard_normal(2 * group, np.float32) if a.has_sinks else None
 
     def results(kernel: Kernel) -> list[Any]:
+        @jax.jit
         def run(scope: Scope, *inputs: Any) -> Any:
             plan = kernel.plan(scope)
             out, pull = jax.vjp(lambda q, k, v, s: call(kernel, q, k, v, plan, None, s), *inputs[:3], sinks)
             return out, *pull(inputs[3])
 
         with jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
-            return [np.asarray(each, np.float32) for each in jax.tree.leaves(jax.jit(run)(scope, *inputs))]
+            found = [run(scope, *inputs) for scope in scopes]
+            return [np.asarray(each, np.float32) for each in jax.tree.leaves(found)]
 
     try:
-        found = results(kernel)
+        found = results(kernel.in_miniature() if isinstance(kernel, Cudnn) else kernel)
     except Exception as error:  # A kernel compiler may raise anything, and there is another way to go.
         return f"it failed here ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})"
     pairs = zip(found, results(plain), strict=True)
@@ -78,3 +83,9 @@ def _disagreement(kernel: Kernel, plain: Blockwise, dtype: Any, kv_heads: int, h
     if difference <= TOLERANCES[jnp.dtype(dtype).name]:
         return None
     return f"its results here differ from blockwise attention's by {difference:.1e}"
+
+
+def _scope(ids: Sequence[Any], window: int, tokens: int, causal: bool) -> Scope:
+    samples = [Sample((TokenSequence(each.astype(np.int32), each.astype(np.int32)),)) for each in ids]
+    batch = build_batch(samples, Reading(causal=causal), share=causal).padded(tokens)
+    return Scope(batch.ends, batch.position_ids, jnp.array(window))

@@ -1,7 +1,8 @@
 """Fused attention for GPUs: the blockwise algorithm as three Pallas Triton kernels.
 
-No library kernel in JAX can express a prefix tree. This one has never run on a GPU: it is tested in interpret
-mode and lowered for CUDA, and `choice.py` compares it with blockwise attention before each use.
+It has the soft caps, sinks and fp32 that cuDNN lacks, but jax 0.11 deprecates Pallas on Triton, so it runs
+only when asked for. It has never run on a GPU: it is tested in interpret mode and lowered for CUDA, and
+`choice.py` compares it with blockwise attention before each use.
 """
 
 from functools import partial
