@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from crosstune import UserError
 from crosstune.backend import EngineOptions
 from crosstune.testing import tiny_model
 from crosstune_jax.backend import JaxBackend
+from crosstune_jax.cluster import CLUSTER_VARIABLES
 from crosstune_jax.sharding import axis_sizes
 from tests.jax_backend import image_cases, reference
 from tests.jax_backend.on_many_devices import run, run_on_images
@@ -96,6 +98,14 @@ def test_two_processes_equal_one(folder, alone, tmp_path):
 def test_a_mesh_that_cannot_be_is_refused(options, message):
     with pytest.raises(UserError, match=message):
         axis_sizes(EngineOptions(**options), 4)
+
+
+def test_ddp_timeout_is_how_long_a_process_waits_for_the_others_to_arrive(monkeypatch):
+    for name, value in zip(CLUSTER_VARIABLES, ("127.0.0.1:1", "2", "0"), strict=True):
+        monkeypatch.setenv(name, value)
+    with mock.patch("jax.distributed.initialize", autospec=True) as initialize:
+        JaxBackend().connect(EngineOptions(ddp_timeout=5))
+    assert initialize.call_args.kwargs["initialization_timeout"] == 5
 
 
 def test_half_a_cluster_is_refused(monkeypatch):

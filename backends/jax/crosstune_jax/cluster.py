@@ -36,10 +36,11 @@ def start(options: EngineOptions) -> None:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", options.devices)
     if not jax.distributed.is_initialized():
-        _join()
+        _join(own_value(options, "ddp_timeout"))
 
 
-def _join() -> None:
+def _join(timeout: int) -> None:
+    """`timeout` is for the others to arrive. The wait at exit stays short, since it delays a crash too."""
     address, count, index = given = [os.environ.get(name, "") for name in CLUSTER_VARIABLES]
     if any(given):
         if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
@@ -57,10 +58,11 @@ def _join() -> None:
             int(count),
             int(index),
             cluster_detection_method="deactivate",
+            initialization_timeout=timeout,
             coordinator_bind_address=address if local else None,
         )
     elif tpu_is_attached() and _is_pod():
-        jax.distributed.initialize()
+        jax.distributed.initialize(initialization_timeout=timeout)
 
 
 def _is_pod() -> bool:
