@@ -139,7 +139,7 @@ def test_the_update_copies_no_gradients_and_clearing_them_takes_no_memory():
     optimizer, trained, one = engine._optimizer, engine._step.state().trained, np.float32(1)
     gradients = optimizer.gradient_shapes
     with engine._programs.running():
-        update = optimizer.update.lower(trained, optimizer.state_shapes, gradients, one, one)
+        update = optimizer.update.lower(trained, optimizer.state_shapes, gradients, one, one, one)
         update, clear = (
             each.compile().memory_analysis() for each in (update, optimizer.clear.lower(gradients))
         )
