@@ -15,6 +15,7 @@ from crosstune.backend import (
     Footprint,
     Task,
     check_room,
+    own_value,
     plan_budget,
     state_bytes,
     tune_malloc,
@@ -28,7 +29,7 @@ from crosstune_jax.heads import HEADS
 from crosstune_jax.loading import fill, move_into, outline, place
 from crosstune_jax.models.model import Model
 from crosstune_jax.programs import memory_errors
-from crosstune_jax.sharding import FSDP, REPLICATED_SHARE, TENSOR, axis_sizes, make_mesh
+from crosstune_jax.sharding import REPLICATED_SHARE, SHARDS, axis_sizes, make_mesh, size_along
 from crosstune_jax.step import Step
 from crosstune_jax.topology import compiled_bytes, described_devices
 from crosstune_jax.weight import Weight, weights
@@ -37,6 +38,7 @@ logger = logging.getLogger("crosstune.jax")
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 384, 1024
 """Targets whose logits exist at once."""
+DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 
 
 class JaxBackend:
@@ -93,8 +95,9 @@ def outline_step(
         raise UserError(
             "`load_in_4bit` needs `--backend torch`. On jax, `precision: bf16` halves the base weights."
         )
-    bf16 = options.precision == "bf16" or (options.precision == "auto" and cluster.bf16_is_fast)
-    precision, dtype = ("bf16", jnp.bfloat16) if bf16 else ("fp32", jnp.float32)
+    fastest = "bf16" if cluster.bf16_is_fast else "fp32"
+    precision = fastest if options.precision == "auto" else options.precision
+    dtype = DTYPES[precision]
     model = outline(task.model, task.vision, look_at_weights=present)
     others = {name: outline(spec, look_at_weights=present) for name, spec in task.frozen.items()}
 
@@ -103,7 +106,7 @@ def outline_step(
     size = state_bytes(parameters + frozen, trainable, precision)
     large = cluster.device_memory is not None and size > REPLICATED_SHARE * cluster.device_memory
     mesh = make_mesh(axis_sizes(options, len(devices), large=large), devices)
-    shards = mesh.shape[FSDP] * mesh.shape[TENSOR]
+    shards = size_along(mesh.shape, SHARDS)
     budget = plan_budget(
         task.model.config,
         state_bytes=size // shards,
@@ -111,6 +114,7 @@ def outline_step(
         precision=precision,
         micro_batch_tokens=options.micro_batch_tokens,
         gradient_checkpointing=options.gradient_checkpointing,
+        context_parallel=own_value(options, "context_parallel"),
     )
     if options.micro_batch_tokens == "auto":
         # Otherwise a full micro-batch would be padded to more than the budget.

@@ -11,10 +11,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from crosstune import UserError
-from crosstune.backend import Cluster, EngineOptions, cache_home
+from crosstune.backend import Cluster, EngineOptions, cache_home, own_value
 from crosstune_jax.attention.choice import FASTEST
 from crosstune_jax.plugin import tpu_is_attached
-from crosstune_jax.sharding import TENSOR, axis_sizes
+from crosstune_jax.sharding import REPLICAS, axis_sizes, size_along
 
 CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 
@@ -36,10 +36,11 @@ def start(options: EngineOptions) -> None:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", options.devices)
     if not jax.distributed.is_initialized():
-        _join()
+        _join(own_value(options, "ddp_timeout"))
 
 
-def _join() -> None:
+def _join(timeout: int) -> None:
+    """`timeout` is for the others to arrive. The wait at exit stays short, since it delays a crash too."""
     address, count, index = given = [os.environ.get(name, "") for name in CLUSTER_VARIABLES]
     if any(given):
         if not (address and count.isdigit() and index.isdigit() and int(index) < int(count)):
@@ -57,10 +58,11 @@ def _join() -> None:
             int(count),
             int(index),
             cluster_detection_method="deactivate",
+            initialization_timeout=timeout,
             coordinator_bind_address=address if local else None,
         )
     elif tpu_is_attached() and _is_pod():
-        jax.distributed.initialize()
+        jax.distributed.initialize(initialization_timeout=timeout)
 
 
 def _is_pod() -> bool:
@@ -96,7 +98,7 @@ def describe(devices: Sequence[Any], options: EngineOptions, memory: int | None 
         rank=jax.process_index(),
         processes=jax.process_count(),
         devices=len(devices),
-        replicas=len(devices) // axis_sizes(options, len(devices))[TENSOR],
+        replicas=size_along(axis_sizes(options, len(devices)), REPLICAS),
         device_memory=memory,
         bf16_is_fast=first.platform == "tpu" or (first.platform == "gpu" and _has_bf16(capability)),
         attention=FASTEST.get(first.platform, "blockwise"),
