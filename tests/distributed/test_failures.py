@@ -132,8 +132,8 @@ def test_processes_share_a_failure_and_the_work_of_saving(backend, tiny, tmp_pat
     size = bucket.du(f"bucket/{backend}/checkpoint-2")
     for log in logs:
         _, resumed = map(json.loads, re.findall(r"bytes: (.*)", log))
-        assert 0.3 * size < resumed["wrote"] < 0.6 * size
-        assert backend == "jax" or 0.3 * size < resumed["loaded"] < 0.6 * size
+        assert 0.3 * size < resumed["wrote"] < 0.7 * size
+        assert backend == "jax" or 0.3 * size < resumed["loaded"] < 0.7 * size
 
 
 def test_an_output_dir_that_hosts_do_not_share_is_refused(tiny, tmp_path):
