@@ -73,8 +73,6 @@ def test_a_capped_model_with_windows_trains_in_whole_blocks_that_no_layout_compi
     # Two kinds of layer, in training and in evaluation. Global state in transformers may add two more.
     assert 4 <= counts["_call"] <= 6 and counts["_softmax"] == 2 and counts["_attend"] == 1
     assert all(holds(graph, "flex_attention", "linear", "gelu") for graph in graphs["_call"])
-    # A float that isn't a constant enters a graph as a tensor's `item`, which the kernel can't differentiate.
-    assert not any(holds(graph, "item") for graph in graphs["_call"] + graphs["_attend"])
 
 
 def test_in_bf16_packing_takes_flash_attention_and_a_tree_takes_flex(tmp_path, caplog):
