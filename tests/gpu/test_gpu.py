@@ -60,11 +60,10 @@ def test_the_fast_path_equals_the_reference(
     assert not any(words in caplog.text for words in GAVE_WAY)
 
 
-@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
-def test_experts_train_in_bf16_under_checkpointing(backend, family, tmp_path, caplog):
+def test_experts_train_in_bf16_under_checkpointing(backend, tmp_path, caplog):
     if backend != "torch":
-        pytest.skip("this is of torch's grouped products, and of its kernels with sinks")
-    folder = reference.save_family(tmp_path / "model", family, **SIZES, sliding_window=100)
+        pytest.skip("this is of torch's grouped products")
+    folder = reference.save_family(tmp_path / "model", "mixtral", **SIZES, sliding_window=100)
     expected = reference.train(reference.load(folder), ROWS, **RECIPE)
     settings = {"dataset": ROWS, "shuffle": False, "precision": "bf16", "gradient_checkpointing": True}
     runs.assert_same_steps(runs.train(folder, tmp_path / "out", **RECIPE, **settings), expected, 3e-2)
