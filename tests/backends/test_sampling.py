@@ -98,7 +98,7 @@ def test_a_model_whose_own_cache_fails_does_without(tmp_path, caplog):
 def test_a_wrong_decoder_is_caught_by_its_probe(tiny, monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     sees = Visits.sees
-    monkeypatch.setattr(Visits, "sees", lambda self, window: sees(self, 2))
+    monkeypatch.setattr(Visits, "sees", lambda self, window, whole_images: sees(self, 2, whole_images))
     model, learner = reference.load(tiny), crosstune.load(model=tiny, backend="torch")
     assert_greedy(learner, [generated(model, prompt, 12) for prompt in PROMPTS], model)
     assert "other results from a cache" in caplog.text

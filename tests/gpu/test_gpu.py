@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(not (ON_CPU or torch.cuda.is_available()), reaso
 SIZES = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 512}
 WINDOWS = {"llama": {}, "mistral": {"sliding_window": 100}, "gemma2": {"sliding_window": 100}}
 ROWS = runs.token_rows(16, longest=400)
-GAVE_WAY = ["can't train on this device", "runs uncompiled", "Using blockwise"]
+GAVE_WAY = ["can't train on this device", "runs uncompiled"]
 RECIPE = {"max_steps": 4, "learning_rate": 1e-3}
 
 
@@ -52,12 +52,12 @@ def trained(tmp_path_factory):
 def test_the_fast_path_equals_the_reference(
     backend, family, precision, tolerance, share, trained, tmp_path, caplog
 ):
-    if (backend, precision) == ("jax", "fp16"):
-        pytest.skip("jax has no fp16")
     folder, expected = trained(family)
     settings = {"dataset": ROWS, "shuffle": False, "precision": precision, "share_prefixes": share}
     runs.assert_same_steps(runs.train(folder, tmp_path, backend, **RECIPE, **settings), expected, tolerance)
     assert not any(words in caplog.text for words in GAVE_WAY)
+    # cuDNN has no fp32 and no soft cap.
+    assert "Using blockwise" not in caplog.text or precision == "fp32" or family == "gemma2"
 
 
 def test_experts_train_in_bf16_under_checkpointing(backend, tmp_path, caplog):

@@ -14,8 +14,9 @@ class LossScale:
     _steps_in_range: int = 0
 
     def halve(self) -> bool:
-        """After an overflow. False if the gradient overflows by itself."""
+        """After an overflow. False if no scale helps, and then the next step starts afresh."""
         if self.value <= 1:
+            self.value, self._steps_in_range = FIRST_SCALE, 0
             return False
         self.value, self._steps_in_range = self.value / 2, 0
         return True
