@@ -18,7 +18,9 @@ ONE_AT_A_TIME = ["git", "deepseek_v32", "molmo2"]
 @pytest.mark.parametrize("family", ON_BOTH)
 def test_a_run_that_changes_backend_at_every_step_is_transformers_own(family, lora, tmp_path):
     base, out = save_tiny(tmp_path / "base", family), tmp_path / "out"
-    recipe = {"learning_rate": 1e-3, "lr_scheduler_type": "constant"}
+    # At the usual rate, one token's experts tie to within rounding in step 3, and either choice is right.
+    rate = 2e-3 if family == "qwen3_5_moe" else 1e-3
+    recipe = {"learning_rate": rate, "lr_scheduler_type": "constant"}
     for step, backend in enumerate(["jax", "torch", "jax"], 1):
         shapes = {"collator": {"name": "default", "smallest": 256}} if backend == "jax" else {}
         got = runs.train(
@@ -75,6 +77,6 @@ def test_an_adapter_on_layers_that_share_a_weight_is_not_merged(tmp_path, cli):
 
 
 def test_the_sweep_sees_a_wrong_result(monkeypatch):
-    monkeypatch.setattr("crosstune.run.learner._total_weight", lambda rounds: 100.0)
+    monkeypatch.setattr("crosstune.run.learner.total_weight", lambda rounds: 100.0)
     (failure,) = page.failures(trial.trial("llama", ("torch",)))
     assert failure.startswith("torch: wrong: loss and gradient norm")

@@ -10,7 +10,7 @@ from crosstune import UserError
 from crosstune.backend import SHARED_FAMILIES, ModelSpec
 from crosstune_jax.models.runs import patterns
 from crosstune_jax.plugin import FAMILIES as REGISTERED
-from tests.jax_backend import reference
+from tests.jax_backend import image_cases, reference
 from tests.jax_backend.cases import (
     DECODERS,
     ENCODERS,
@@ -33,7 +33,7 @@ from tests.jax_backend.reference import torch
 
 
 def test_every_family_is_registered_and_tested():
-    assert set(REGISTERED) == {*FAMILIES, *TEXTS, *WRAPPERS} >= SHARED_FAMILIES
+    assert set(REGISTERED) == {*FAMILIES, *TEXTS, *WRAPPERS, *image_cases.CONFIGS} >= SHARED_FAMILIES
 
 
 @pytest.mark.parametrize("family", DECODERS)
