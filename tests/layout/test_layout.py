@@ -1,5 +1,6 @@
 import attrs
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -104,3 +105,12 @@ def test_a_micro_batch_stretches_only_for_a_prefix_that_is_worth_it():
 
     assert sizes(prefix=120, own=11) == [160]
     assert sizes(prefix=5, own=41) == [85, 85]
+
+
+@pytest.mark.parametrize(("worthwhile", "micro_batches"), [(1.1, 1), (1.3, 2)])
+def test_a_micro_batch_stretches_only_for_a_saving_that_is_worth_it(worthwhile, micro_batches):
+    ids = [np.r_[np.arange(20), np.full(21, 100 + reply)].astype(np.int32) for reply in range(4)]
+    samples = [Sample((TokenSequence(each, each),)) for each in ids]
+    sizes = {"micro_batch_tokens": 64, "stretch_tokens": 128, "worthwhile_stretch": worthwhile}
+    layout = Layout(reading=Reading(), collator=lambda batch: batch, share=True, **sizes)
+    assert len(layout.rounds(samples)) == micro_batches

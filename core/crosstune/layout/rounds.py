@@ -69,6 +69,7 @@ class Layout:
     collator: Collator
     micro_batch_tokens: int
     stretch_tokens: int = 0
+    worthwhile_stretch: float = WORTHWHILE_STRETCH
     replicas: int = 1
     share: Literal["auto"] | bool = False
     on_round: Callable[[Round], None] = lambda each: None
@@ -108,7 +109,7 @@ class Layout:
             return sum(distinct_tokens([ids for index in part for ids in needed[index]]) for part in parts)
 
         stretched = split_shared(needed, self.stretch_tokens, self.replicas)
-        return stretched if computed(usual) > WORTHWHILE_STRETCH * computed(stretched) else usual
+        return stretched if computed(usual) > self.worthwhile_stretch * computed(stretched) else usual
 
     def _shares(self, samples: Sequence[Sample]) -> bool:
         token_types = (sequence.token_type_ids for sample in samples for sequence in sample.sequences)

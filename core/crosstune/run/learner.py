@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import attrs
 import numpy as np
 
-from crosstune.backend.engine import Cluster, Engine, LossScalingEngine, Tensor, Totals
+from crosstune.backend.engine import Engine, LossScalingEngine, Tensor, Totals
 from crosstune.backend.features import features, require_features
 from crosstune.config.components import build_component
 from crosstune.config.schema import changed
@@ -98,12 +98,14 @@ class Learner:
         self.layout = Layout(
             reading=plan.reading,
             collator=collator,
-            micro_batch_tokens=_micro_batch_tokens(plan, self.engine, self.cluster),
+            micro_batch_tokens=self.engine.budget.micro_batch_tokens,
             stretch_tokens=self.engine.budget.stretch_tokens,
             replicas=self.cluster.replicas,
             share=config.share_prefixes if has_trees and not plan.why_no_trees else False,
             on_round=partial(expect_images, plan.vision, self.cluster),
         )
+        if plan.recipe.online and config.micro_batch_tokens == "auto" and self.cluster.device_memory is None:
+            self.layout = _sized_for_rollouts(self.layout)
         self.writer = Writer(plan, self.engine, self.cluster)
         self.sampler = Sampler(plan, self.engine, self.cluster)
         self.references = References() if stores_reference else None
@@ -483,10 +485,9 @@ def _collator(config: TrainerConfig) -> Collator:
     return collator
 
 
-def _micro_batch_tokens(plan: Plan, engine: Engine, cluster: Cluster) -> int:
-    """A step of rollouts fills any micro-batch. A CPU is as fast on half the usual one, with a lower peak."""
-    is_ours_to_choose = plan.config.micro_batch_tokens == "auto" and cluster.device_memory is None
-    return engine.budget.micro_batch_tokens // (2 if plan.recipe.online and is_ours_to_choose else 1)
+def _sized_for_rollouts(layout: Layout) -> Layout:
+    """Rollouts fill any micro-batch, and its size sets the peak memory. Only long prompts are worth more."""
+    return attrs.evolve(layout, micro_batch_tokens=layout.micro_batch_tokens // 4, worthwhile_stretch=1.3)
 
 
 def _refuse_sharing(config: TrainerConfig, reason: str | None) -> None:
