@@ -298,15 +298,12 @@ class TorchEngine:
     def _totals_of(self, inputs: Inputs, fixed: _Fixed, scale: float | None = None) -> dict[str, Tensor]:
         """With `scale`, the gradient of `scale * totals["loss"]` is about to be asked for."""
         head, objective, batch = self._network.head, self._task.objective, inputs.device
+        whole = inputs.part.whole if inputs.part else batch
 
         def totals(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
             outputs = {name: inputs.joined(output) for name, output in outputs.items()}
-            found = objective.totals(
-                inputs.part.whole if inputs.part else batch, fixed.reference | outputs, xp
-            )
-            return (
-                {name: total / self._group.size() for name, total in found.items()} if self._group else found
-            )
+            found = objective.totals(whole, fixed.reference | outputs, xp)
+            return {name: total / ranks_per_replica(self._cluster) for name, total in found.items()}
 
         loss_of = None if scale is None else lambda outputs: totals(outputs)["loss"] * scale
         demand = Demand(objective=objective, frozen=fixed.frozen, loss_of=loss_of)

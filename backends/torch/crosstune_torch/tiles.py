@@ -23,11 +23,15 @@ def tiling(body: Body, inputs: Inputs) -> Iterator[None]:
     """Must span the backward pass too, which recomputes checkpointed layers."""
     # Of a model that runs flat, the probe has shown that only attention and mixers look across tokens.
     is_long = body.is_flat(inputs) and inputs.device.sizes[0] > TILED_ABOVE
-    found = (getattr(block, name, None) for block in body.blocks for name in ("mlp", "feed_forward"))
     with ExitStack() as stack:
-        for mlp in [each for each in found if is_long and each is not None and _is_dense(each, body)]:
+        for mlp in _dense_mlps(body) if is_long else ():
             stack.enter_context(replaced(mlp, partial(_tiled, mlp.forward)))
         yield
+
+
+def _dense_mlps(body: Body) -> list[nn.Module]:
+    found = (getattr(block, name, None) for block in body.blocks for name in ("mlp", "feed_forward"))
+    return [mlp for mlp in found if mlp is not None and _is_dense(mlp, body)]
 
 
 def _is_dense(mlp: nn.Module, body: Body) -> bool:

@@ -106,12 +106,12 @@ def export(source: str, options: ExportOptions) -> None:
                 variables = origin.settings.get("chat_template_kwargs") or {}
                 exported = ExportedModel(plain, Path(store.url).resolve().name, dtype, tokenizer, variables)
                 usage = f"\n## Use\n\n{exporter.write(exported, staged)}"
+            library = component_name("exporter", options.format)
+            text = card.model_card(files.base_name, origin.settings, {}, is_adapter=False, library=library)
+            (staged / card.CARD).write_text(text + usage, encoding="utf-8")
         else:
             files.write(staged, weights, dtype)
-            usage = card.model_usage(head, config, tokenizer, origin.settings)
-        library = component_name("exporter", options.format) if exporter else None
-        text = card.model_card(files.base_name, origin.settings, {}, is_adapter=False, library=library)
-        (staged / card.CARD).write_text(text + usage, encoding="utf-8")
+            files.write_card(staged, origin.settings, {})
         try:
             if repository:
                 card.upload(staged, repository)
