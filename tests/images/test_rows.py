@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 from crosstune import SFTConfig, SFTTrainer, UserError, api, read_messages
-from crosstune.backend.vision import KeptFeatures
+from crosstune.backend.vision import KeptFeatures, Vision
 from crosstune.data.images import files
 from crosstune.data.stats import counts
 from crosstune.trainers.base import plan_for
@@ -277,6 +278,18 @@ def test_kept_features_stay_in_their_bound(planned):
         found = {at: kept.get(each).tolist() for at, each in enumerate(images) if each in kept}
         assert {0, number} <= found.keys() and sum(map(len, found.values())) <= 100
         assert all(values == [at] * sizes[at] for at, values in found.items())
+
+
+def test_an_image_that_is_expected_again_while_in_the_tower_is_decoded_once(planned):
+    (sequence,) = sequences(planned([said("?", images=[picture(0)])]))
+    image, processor, kept = sequence.images[0].image, Mock(), KeptFeatures(2**20)
+    vision = Vision(processor=processor, freeze_tower=True, freeze_projector=True, kept=kept)
+    assert kept.get(image) is None
+    vision.pixels(image)
+    vision.expect([image])
+    kept.put(image, np.zeros(3))
+    vision._workers.shutdown()
+    assert processor.pixels.call_count == 1
 
 
 def test_images_are_read_without_torch(vlm, tmp_path):

@@ -35,12 +35,18 @@ class KeptFeatures:
     _staying: dict[int, tuple[int, tuple[int, ...]]] = attrs.Factory(dict)
     _passing: dict[int, tuple[int, tuple[int, ...]]] = attrs.Factory(dict)
     _ring_start: int | None = None
+    _awaited: set[int] = attrs.Factory(set)
 
     def __contains__(self, image: Image) -> bool:
         return image.key in self._staying or image.key in self._passing
 
+    def awaits(self, image: Image) -> bool:
+        """Whether `get` missed it and `put` is yet to come, which means that it is in the tower now."""
+        return image.key in self._awaited
+
     def get(self, image: Image) -> NDArray[np.float32] | None:
         if not (entry := self._staying.get(image.key) or self._passing.get(image.key)):
+            self._awaited.add(image.key)
             return None
         assert self._file is not None
         offset, shape = entry
@@ -49,7 +55,10 @@ class KeptFeatures:
         return features
 
     def put(self, image: Image, features: NDArray[Any]) -> None:
-        features = np.ascontiguousarray(features, np.float32)
+        self._write(image, np.ascontiguousarray(features, np.float32))
+        self._awaited.discard(image.key)
+
+    def _write(self, image: Image, features: NDArray[np.float32]) -> None:
         size, ring = features.nbytes, self.capacity // RING_SHARE
         if size > ring:
             return
@@ -98,7 +107,8 @@ class Vision:
         """Their pixels will be asked for in this order, so workers may decode a few ahead."""
         with self._lock:
             for image in images:
-                if image not in self.kept:
+                # In this order, since another thread may be moving it from the one to the other.
+                if not (self.kept.awaits(image) or image in self.kept):
                     self._queue.setdefault(image.key, image)
             self._start_next()
 
