@@ -215,6 +215,18 @@ def test_onednn_multiplies_plain_tensors():
     torch.testing.assert_close(found, torch.nn.functional.linear(x, weight, bias))
 
 
+def test_torch_has_a_flash_kernel_for_cpus_that_gives_its_log_sum_exps():
+    import torch
+
+    x, aten = torch.zeros(1, 1, 2, 4), torch.ops.aten
+    output, log_sums = aten._scaled_dot_product_flash_attention_for_cpu(x, x, x, is_causal=True)
+    assert log_sums.exp().flatten().tolist() == pytest.approx([1, 2])
+    gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        x + 1, x, x, x, output, log_sums, 0.0, True
+    )
+    assert gradients[2][0, 0, :, 0].tolist() == pytest.approx([1.5, 0.5])
+
+
 def test_splash_attention_keeps_its_flag_for_a_traced_mask_beside_the_arrays():
     import jax.numpy as jnp
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from crosstune.backend import Batch
 from crosstune_torch.attention.kernel import Scores
+from crosstune_torch.cpu.tree_attention import key_runs, suits, tree_attention
 
 MERGE_UP_TO = 64
 """Below this many tokens, a call costs more than the scores that a shared mask wastes."""
@@ -37,6 +38,8 @@ class SegmentAttention:
             batch.image_tokens.ahead if whole_images and batch.image_tokens else 0
         )
         self._causal = causal
+        sees_all_before = causal and positions.max() < (window or np.inf) and not whole_images
+        self._runs = key_runs(ends) if device.type == "cpu" and sees_all_before else []
         self._masks: list[Tensor | None] = []
         self._query_counts: list[int] = []
         key_lists = []
@@ -66,6 +69,9 @@ class SegmentAttention:
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        is_plain = not scores.dropout and scores.soft_cap is None and scores.sinks is None
+        if self._runs and is_plain and suits(query.dtype) and key.shape == value.shape:
+            return tree_attention(query, key, value, self._runs, scores.scale)
         # Tokens first. One gather and one split each, whose gradients are one scatter and one concatenation.
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         if self._keys is not None:

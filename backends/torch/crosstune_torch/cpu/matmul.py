@@ -20,6 +20,7 @@ LEAST_MULTIPLICATIONS = 2**22
 """A smaller product doesn't repay oneDNN's setting up."""
 LEAST_COLUMNS = 128
 """oneDNN copies a transposed left side, which a narrower result doesn't repay."""
+STRIP = 64
 FEW_ROWS = (2, 3, 4, *range(8, 65, 8))
 
 _weight_first = ContextVar("weight_first", default=False)
@@ -28,7 +29,7 @@ _weight_first = ContextVar("weight_first", default=False)
 @cache
 def prefers_onednn() -> bool:
     """By the make of the processor and never by timing it, so that a run can be repeated to the bit."""
-    has_avx512 = _capabilities().get("avx512_f")
+    has_avx512 = capabilities().get("avx512_f")
     return bool(_is_mkl_on_amd() and has_avx512) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -38,10 +39,10 @@ def prefers_weight_first() -> bool:
 
 
 def _is_mkl_on_amd() -> bool:
-    return bool(torch.backends.mkl.is_available()) and "AMD" in _capabilities().get("cpu_name", "")
+    return bool(torch.backends.mkl.is_available()) and "AMD" in capabilities().get("cpu_name", "")
 
 
-def _capabilities() -> Any:
+def capabilities() -> Any:
     return getattr(torch.cpu, "get_capabilities", dict)()
 
 
@@ -96,6 +97,16 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
+def _row_major(x: Tensor) -> Tensor:
+    """As `contiguous`, which turns a matrix round on one thread, and misses the cache on a wide one."""
+    if x.is_contiguous():
+        return x
+    copy = x.new_empty(x.shape)
+    for strip, source in zip(copy.split(STRIP, 1), x.split(STRIP, 1), strict=True):
+        strip.copy_(source)
+    return copy
+
+
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         prefers_onednn()
@@ -115,7 +126,7 @@ class _Linear(torch.autograd.Function):
         context.save_for_backward(x if of_weight else None, weight if of_x else None)
         if not (weight.is_contiguous() or weight.T.is_contiguous()):
             weight = weight.contiguous()  # With other strides, oneDNN has only its slow reference kernel.
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(_row_major(x), weight, bias, "none", [], "")
 
     @staticmethod
     @once_differentiable
