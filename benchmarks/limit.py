@@ -1,7 +1,10 @@
 """The floor of a job: the matrix products that it can't avoid, at the best rate that this device shows."""
 
+import atexit
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -36,6 +39,16 @@ def tower_flops(config: Any, tiles: int) -> int:
 def matrix_rate(precision: str) -> float:
     """FLOP/s, from a process of its own, which leaves the device free for the contestants."""
     return float(subprocess.check_output([sys.executable, __file__, precision]))
+
+
+def unlock_mkl() -> None:
+    """In child processes, MKL takes any processor for Intel's. Otherwise it holds a peer back on AMD's."""
+    source = "int mkl_serv_intel_cpu_true(void) { return 1; } int mkl_serv_intel_cpu(void) { return 1; }"
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    library = os.environ["LD_PRELOAD"] = f"{folder.name}/unlock_mkl.so"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-o", library, "-"]
+    subprocess.run(command, input=source, text=True, check=True, env=os.environ | {"LD_PRELOAD": ""})
 
 
 if __name__ == "__main__":

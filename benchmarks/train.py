@@ -16,6 +16,7 @@ from pathlib import Path
 
 from contest import compare, search
 from jobs import BENCHMARKS, EASYDEL
+from limit import unlock_mkl
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("data", type=Path)
@@ -28,7 +29,10 @@ parser.add_argument("--search", action="store_true", help="only time the peers' 
 parser.add_argument(
     "--easydel", type=Path, metavar="PYTHON", help="of an environment with EasyDeL, for gsm8k"
 )
+parser.add_argument("--unlock-mkl", action="store_true", help="on AMD, give everyone MKL's kernels for Intel")
 arguments = parser.parse_args()
+if arguments.unlock_mkl:
+    unlock_mkl()
 
 for name in arguments.jobs:
     print(f"\n{name}", flush=True)
