@@ -24,6 +24,7 @@ from crosstune_jax import cluster as clusters
 from crosstune_jax.attention.blockwise import Blockwise
 from crosstune_jax.attention.choice import choose_kernel
 from crosstune_jax.collator import Buckets
+from crosstune_jax.cpu import tuning
 from crosstune_jax.engine import JaxEngine
 from crosstune_jax.heads import HEADS
 from crosstune_jax.loading import fill, move_into, outline, place
@@ -111,7 +112,7 @@ def outline_step(
         task.model.config,
         state_bytes=size // shards,
         device_memory=cluster.device_memory,
-        precision=precision,
+        precision="fp32" if tuning.is_one_cpu(mesh) else precision,  # There, activations are kept in fp32.
         micro_batch_tokens=options.micro_batch_tokens,
         gradient_checkpointing=options.gradient_checkpointing,
         context_parallel=own_value(options, "context_parallel"),

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from crosstune.backend import Batch
+from crosstune_jax.cpu import head_tiles, tuning
 from crosstune_jax.mode import Mode
+from crosstune_jax.models.blocks import Linear
 from crosstune_jax.models.model import Model
 from crosstune_jax.sharding import by_replica
 from crosstune_jax.weight import Values, bind
@@ -51,7 +53,12 @@ class ChunkedLogprobs:
 
     def forward(self) -> Produced:
         def turn(index: Array, produced: Produced) -> Produced:
-            values = self._values({}, self._rows(self.inputs.states, index), index)
+            rows = self._rows(self.inputs.states, index)
+            if (matrix := self._tiled_matrix()) is None:
+                values = self._values({}, rows, index)
+            else:
+                ids = self._of(self.inputs.batch.target_ids, index)
+                values = {"logprobs": head_tiles.forward(matrix, rows[0], ids[0])[None]}
             return self._stored(produced, values, index)
 
         return jax.lax.fori_loop(0, self._chunks, turn, self.zeros())  # type: ignore[no-any-return]
@@ -64,21 +71,40 @@ class ChunkedLogprobs:
 
         def turn(index: Array, state: tuple[Produced, Array, Values]) -> tuple[Produced, Array, Values]:
             produced, d_hidden, gradients = state
-            values, pull = jax.vjp(
-                partial(self._values, index=index), weights, self._rows(self.inputs.states, index)
-            )
-            d_weights, d_rows = pull({name: self._of(each, index) for name, each in cotangents.items()})
+            own = {name: self._of(each, index) for name, each in cotangents.items()}
+            values, d_rows, gradients = self._backward_chunk(own, weights, gradients, index)
             d_hidden = by_replica(
                 d_hidden.at[replicas, self._of(self.inputs.batch.target_tokens, index)].add(d_rows)
             )
-            return (
-                self._stored(produced, values, index),
-                d_hidden,
-                jax.tree.map(jnp.add, gradients, d_weights),
-            )
+            return self._stored(produced, values, index), d_hidden, gradients
 
         start = self.zeros(), jnp.zeros_like(self.inputs.states), gradients
         return jax.lax.fori_loop(0, self._chunks, turn, start)  # type: ignore[no-any-return]
+
+    def _backward_chunk(
+        self, cotangents: Produced, weights: Values, gradients: Values, index: Array
+    ) -> tuple[Produced, Array, Values]:
+        rows = self._rows(self.inputs.states, index)
+        if (matrix := self._tiled_matrix()) is None:
+            values, pull = jax.vjp(partial(self._values, index=index), weights, rows)
+            d_weights, d_rows = pull(cotangents)
+            return values, d_rows, jax.tree.map(jnp.add, gradients, d_weights)
+        ids, gradient = self._of(self.inputs.batch.target_ids, index), next(iter(gradients.values()), None)
+        logprobs, d_rows, gradient = head_tiles.backward(
+            matrix, rows[0], ids[0], cotangents["logprobs"][0], gradient
+        )
+        return {"logprobs": logprobs[None]}, d_rows[None], dict.fromkeys(gradients, gradient)  # type: ignore[arg-type]
+
+    def _tiled_matrix(self) -> Array | None:
+        """The head's matrix, if one CPU has only to multiply by it and take a softmax."""
+        model, head = self.inputs.model, self.inputs.model.lm_head
+        assert head is not None
+        extras = head.bias, head.factors, head.rows, model.architecture.logit_cap
+        is_plain = type(head) is Linear and not model.copies and all(each is None for each in extras)
+        is_wanted = list(self.zeros()) == ["logprobs"]
+        if is_plain and is_wanted and tuning.traces_for_one_cpu() and head_tiles.suits(head.weight[...]):
+            return head.weight[...]
+        return None
 
     def _values(self, weights: Values, rows: Array, index: Array) -> Produced:
         model, mode = self.inputs.model, self.inputs.mode

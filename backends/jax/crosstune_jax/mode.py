@@ -8,11 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from crosstune_jax.cpu.tuning import traces_for_one_cpu
+
 KEPT = "kept"
 
 
 def keep(x: Array) -> Array:
     """Store `x` for the backward pass. Whatever is not marked so is cheaper to compute again."""
+    if x.dtype == jnp.bfloat16 and traces_for_one_cpu():
+        # To add one layer's to a bf16 stack, XLA would rewrite the whole stack.
+        return keep(x.astype(jnp.float32)).astype(x.dtype)
     return checkpoint_name(x, KEPT)  # type: ignore[no-any-return]
 
 

@@ -28,7 +28,7 @@ def compiler_options(platform: str) -> dict[str, str] | None:
 
 
 def has_few_rows(mesh: Mesh, rows: int) -> bool:
-    return _is_one_cpu(mesh) and rows in FEW_ROWS
+    return is_one_cpu(mesh) and rows in FEW_ROWS
 
 
 def weight_first(rows: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -42,20 +42,24 @@ def traces_for_cpu() -> bool:
     return bool((jax.default_backend() if device is None else device.device_kind) == "cpu")
 
 
+def traces_for_one_cpu() -> bool:
+    return traces_for_cpu() and jax.sharding.get_abstract_mesh().size <= 1
+
+
 def row_max(scores: jax.Array) -> jax.Array:
     """On a CPU, XLA vectorises the maximum of two arrays, but not the maximum along a row."""
     parts = jnp.split(scores, math.gcd(scores.shape[-1], 8), axis=-1)
     return reduce(jnp.maximum, parts).max(-1, keepdims=True)
 
 
-def _is_one_cpu(mesh: Mesh) -> bool:
+def is_one_cpu(mesh: Mesh) -> bool:
     return bool(mesh.size == 1 and mesh.devices.flat[0].platform == "cpu")
 
 
 def random_generator(mesh: Mesh) -> str:
     """On a CPU, Philox draws dropout masks four times as fast as jax's default, but it can't be sharded."""
     with contextlib.suppress(ValueError):  # Older versions lack it.
-        if _is_one_cpu(mesh):
+        if is_one_cpu(mesh):
             jax.random.key_dtype("philox4x32")
             return "philox4x32"
     return "threefry2x32"

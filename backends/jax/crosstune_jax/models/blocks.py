@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from crosstune_jax.cpu import tuning
+from crosstune_jax.cpu import bf16, tuning
 from crosstune_jax.mode import Mode, keep
 from crosstune_jax.models.architecture import Architecture, NormKind
 from crosstune_jax.sharding import FSDP, TENSOR, by_replica, for_lookup
@@ -133,5 +133,10 @@ def product(x: Array, matrix: Array, mode: Mode) -> Array:
     """[..., inputs] and [outputs, inputs] -> [..., outputs]"""
     # With more than two dimensions, XLA's CPU backend transposes a copy of `x` to find the matrix's gradient.
     rows, matrix = x.reshape(-1, x.shape[-1]).astype(mode.dtype), matrix.astype(mode.dtype)
-    flat = tuning.weight_first(rows, matrix) if mode.weight_first else jnp.einsum("ti,oi->to", rows, matrix)
+    if mode.dtype == jnp.bfloat16 and tuning.traces_for_one_cpu():
+        flat = bf16.product(rows, matrix)
+    elif mode.weight_first:
+        flat = tuning.weight_first(rows, matrix)
+    else:
+        flat = jnp.einsum("ti,oi->to", rows, matrix)
     return flat.reshape(*x.shape[:-1], -1)
