@@ -110,6 +110,36 @@ class ClassHead(Head):
         return through(model.classifier, x, mode).astype(jnp.float32)
 
 
+class TagHead(Head):
+    """Its states are fp32 logits [R, N, classes]."""
+
+    def layers(self, architecture: Architecture) -> dict[str, Linear]:
+        a, (name, _) = architecture, _tagger(architecture)
+        bias = name == "classifier" or getattr(a.config, "token_classification_bias", True)
+        return {"classifier": Linear(name, a.width, a.config.num_labels, bias=bias, axes=(None, None))}
+
+    def states(self, model: Model, hidden: Array, batch: Batch, mode: Mode) -> Array:
+        logits = self.of_sequences(model, hidden, batch.input_ids, mode)
+        return jnp.take_along_axis(logits, batch.target_tokens[..., None], axis=1)
+
+    def of_sequences(self, model: Model, hidden: Array, ids: Array, mode: Mode) -> Array:
+        _, dropout = _tagger(model.architecture)
+        return through(model.classifier, mode.dropout(hidden, dropout), mode).astype(jnp.float32)
+
+
+def _tagger(a: Architecture) -> tuple[str, float]:
+    """The name of the layer in transformers' token classifier, and the dropout before it."""
+    config, family = a.config, a.config.model_type
+    if family in ("bert", "roberta"):
+        return "classifier", a.dropouts.before_classifier
+    if family == "distilbert":
+        return "classifier", config.dropout
+    if family != "gpt2" and not (a.causal and a.prefix == "model"):
+        refuse(f"{family} as a token classifier")
+    rates = (getattr(config, key, None) for key in ("classifier_dropout", "hidden_dropout"))
+    return "classifier" if family == "gpt2" else "score", next((r for r in rates if r is not None), 0.1)
+
+
 def _linears(a: Architecture, outputs: dict[str, int], **settings: Any) -> dict[str, Linear]:
     """Those of these parts that the family has."""
     return {
@@ -119,4 +149,4 @@ def _linears(a: Architecture, outputs: dict[str, int], **settings: Any) -> dict[
     }
 
 
-HEADS: dict[str, Head] = {"tokens": TokenHead(), "classes": ClassHead()}
+HEADS: dict[str, Head] = {"tokens": TokenHead(), "classes": ClassHead(), "tags": TagHead()}

@@ -202,4 +202,14 @@ class ClassHead(Head):
         return self.of_sequence({"input_ids": ids, **more})
 
 
-HEADS: dict[str, type[Head]] = {"tokens": TokenHead, "classes": ClassHead}
+class TagHead(Head):
+    """Its states are fp32 logits [N, classes]."""
+
+    def of_sequence(self, arguments: Arguments) -> Tensor:
+        model, routing = self.body.model, self.body.routing
+        # A token classifier's own output leaves out the routers' logits.
+        with base_of(model).register_forward_hook(lambda _module, _inputs, output: routing.note(output)):
+            return model(**arguments).logits[0].float()  # type: ignore[no-any-return]
+
+
+HEADS: dict[str, type[Head]] = {"tokens": TokenHead, "classes": ClassHead, "tags": TagHead}

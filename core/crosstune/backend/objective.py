@@ -71,8 +71,13 @@ class Outputs:
 
     @property
     def logits(self) -> Array:
-        """[S, classes]"""
-        return self._get("logits", 'head = "classes"')
+        """[S, classes], or for tags [N, classes]."""
+        return self._get("logits", 'head = "classes" or "tags"')
+
+    @property
+    def targets(self) -> Array:
+        """[N] Each target's token id, or for tags its class."""
+        return self._batch.target_ids
 
     @property
     def lengths(self) -> Array:

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import Any
 
@@ -61,11 +61,13 @@ def show(plan: Plan, *, as_json: bool, rows: int) -> None:
     for number, sample in enumerate(islice(feed.samples(), STREAM_SAMPLES if streaming else None)):
         lengths.update(map(len, sample.sequences))
         if number == 0 and rows > 0 and sample.target_count:
-            screen.show(Text("Targets are shown ") + screen.target("like this") + ".")
+            what = "A tag follows its word's first token, " if plan.spec.head.tags else "Targets are shown "
+            screen.show(Text(what) + screen.target("like this") + ".")
         if number < rows and plan.recipe.online:
             _show_prompt(screen, sample, plan.tokenizer)
         elif number < rows:
-            _show_sample(screen, sample, plan.tokenizer, getattr(plan.config, "label_names", None))
+            tags = plan.model_config.id2label if plan.spec.head.tags else None
+            _show_sample(screen, sample, plan.tokenizer, getattr(plan.config, "label_names", None), tags)
 
     covered = f" (of at most the first {STREAM_SAMPLES:,} samples)" if streaming else ""
     screen.heading(f"Sequence lengths{covered}")
@@ -151,7 +153,13 @@ class _Screen:
         return "".join(map(escape, text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any, classes: Sequence[str] | None) -> None:
+def _show_sample(
+    screen: _Screen,
+    sample: Sample,
+    tokenizer: Any,
+    classes: Sequence[str] | None = None,
+    tags: Mapping[int, str] | None = None,
+) -> None:
     named = {name: np.asarray(value).tolist() for name, value in sample.values.items()}
     if classes and isinstance(named.get("label"), int):
         named["label"] = classes[named["label"]]
@@ -162,7 +170,7 @@ def _show_sample(screen: _Screen, sample: Sample, tokenizer: Any, classes: Seque
         targets = f", {sequence.target_count:,} targets" if sequence.target_count else ""
         screen.heading(f"{source} {sample.row}{which}: {len(sequence):,} tokens{targets}{values}")
         shown = Text()
-        for text, is_target in _spans(sequence, tokenizer):
+        for text, is_target in _tagged(sequence, tokenizer, tags) if tags else _spans(sequence, tokenizer):
             if sequence.images:
                 text = _without_repeats(text, tokenizer.decode([sequence.images[0].image.token_id]))
             shown += (screen.target if is_target else screen.context)(_shorten(text))
@@ -180,22 +188,36 @@ def _image_line(number: int, image: Image) -> str:
 
 
 def _show_prompt(screen: _Screen, prompt: Sample, tokenizer: Any) -> None:
-    _show_sample(screen, attrs.evolve(prompt, values={}), tokenizer, None)
+    _show_sample(screen, attrs.evolve(prompt, values={}), tokenizer)
     screen.lines([f"Its reply will be sampled. The row's columns: {', '.join(unpack(prompt)[1])}."])
 
 
 def _spans(sequence: TokenSequence, tokenizer: Any) -> Iterator[tuple[str, bool]]:
     """The text of each span of targets, and of the context between them."""
+    targets = sequence.labels != IGNORE
+    starts = [0, *(np.flatnonzero(np.diff(targets)) + 1).tolist()]
+    return zip(_texts(sequence, tokenizer, starts), targets[starts].tolist(), strict=True)
+
+
+def _tagged(sequence: TokenSequence, tokenizer: Any, names: Mapping[int, str]) -> Iterator[tuple[str, bool]]:
+    """The text, with the name of each tag after its token."""
+    places = np.flatnonzero(sequence.labels != IGNORE)
+    *texts, rest = _texts(sequence, tokenizer, [0, *(places + 1).tolist()])
+    for text, label in zip(texts, sequence.labels[places].tolist(), strict=True):
+        yield from [(text, False), (f"/{names[label]}", True)]
+    yield rest, False
+
+
+def _texts(sequence: TokenSequence, tokenizer: Any, starts: Sequence[int]) -> list[str]:
+    """The text from each of these tokens to the next."""
 
     def decode(stop: int) -> str:
         return str(tokenizer.decode(sequence.input_ids[:stop].tolist(), clean_up_tokenization_spaces=False))
 
     # Decoding a span by itself would lose its leading space, so each is cut from the whole text.
-    text, targets = decode(len(sequence)), sequence.labels != IGNORE
-    edges = [0, *(np.flatnonzero(np.diff(targets)) + 1).tolist(), len(sequence)]
-    cuts = [common_length(decode(edge), text) for edge in edges]
-    for edge, (start, stop) in zip(edges, pairwise(cuts), strict=False):
-        yield text[start:stop], bool(targets[edge])
+    text = decode(len(sequence))
+    cuts = [common_length(decode(edge), text) for edge in (*starts, len(sequence))]
+    return [text[start:stop] for start, stop in pairwise(cuts)]
 
 
 def _shorten(text: str) -> str:

@@ -60,7 +60,22 @@ class Document:
     pair: str | None = None
 
 
-Content = Text | Completion | Chat | Tokens | Document
+@attrs.frozen
+class Words:
+    """Words, each with a class or -100, for `head = "tags"`. A word's first token is its target."""
+
+    words: Sequence[str]
+    labels: ArrayLike
+    word_values: Mapping[str, ArrayLike] = attrs.field(factory=dict)
+    """Named arrays with an entry for each word. `loss` gets the entries of the targets."""
+
+    @property
+    def text(self) -> str:
+        """What is tokenised, so that each word has the tokens that it has in running text."""
+        return " ".join(self.words)
+
+
+Content = Text | Completion | Chat | Tokens | Document | Words
 
 
 @attrs.frozen(init=False)

@@ -1,6 +1,6 @@
 """The records that flow from a source to a step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -27,6 +27,8 @@ class SourceRow:
     """Canonical name -> this source's name."""
     folder: str = ""
     """Of its file, where the paths of its images start. Empty for the working directory."""
+    class_names: Mapping[str, Sequence[str]] = attrs.field(factory=dict)
+    """For each column that holds the ids of a `ClassLabel`, their names."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -60,7 +62,10 @@ class TokenSequence:
 
     input_ids: Ids
     labels: Ids
-    """`labels[i]` is predicted from the tokens before `i`, or is `IGNORE`. `labels[0]` is `IGNORE`."""
+    """`labels[i]` is predicted from the tokens before `i`, or is `IGNORE`. `labels[0]` is `IGNORE`.
+
+    For a head that tags, it is the class of token `i` itself.
+    """
     token_type_ids: Ids | None = None
     token_values: Mapping[str, NDArray[Any]] = attrs.field(factory=dict)
     images: tuple[PlacedImage, ...] = ()

@@ -21,6 +21,8 @@ class Head(str):
     """Its output layer is the vocabulary's, which is pretrained. Any other head may start new."""
     pools = False
     """It gives one output for each sequence, and not one for each target."""
+    tags = False
+    """A target is the class of its own token, and is not predicted from the token before."""
     command: str | None = None
     """The arguments of `crosstune` that use a saved model."""
 
@@ -78,8 +80,15 @@ class ClassHead(Head):
     pools = True
 
 
-TOKENS, CLASSES = TokenHead("tokens"), ClassHead("classes")
-HEADS: dict[str, Head] = {TOKENS: TOKENS, CLASSES: CLASSES}
+class TagHead(Head):
+    noun, task, peft_task = "a token classifier", "TokenClassification", "TOKEN_CLS"
+    auto_table = "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES"
+    command = ClassHead.command
+    tags = True
+
+
+TOKENS, CLASSES, TAGS = TokenHead("tokens"), ClassHead("classes"), TagHead("tags")
+HEADS: dict[str, Head] = {head: head for head in (TOKENS, CLASSES, TAGS)}
 
 
 def head_named(name: str) -> Head:

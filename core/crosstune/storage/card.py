@@ -43,7 +43,7 @@ model = {auto}.from_pretrained(base, config=config{new_head})
 model.resize_token_embeddings(vocab_size)
 model = PeftModel.from_pretrained(model, folder)
 tokenizer = AutoTokenizer.from_pretrained(folder)
-```
+{example}```
 
 {refused}To serve it, merge it into a plain model:
 
@@ -70,6 +70,11 @@ inputs = tokenizer.apply_chat_template(
 _TEXT = 'inputs = tokenizer("Hello", return_tensors="pt")\n'
 _GENERATE = """ids = model.generate(inputs["input_ids"], max_new_tokens=64, do_sample=False)
 print(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+"""
+_TAG = """from transformers import pipeline
+
+tag = pipeline("token-classification", model=model, tokenizer=tokenizer, aggregation_strategy="first")
+print(tag("Ada Lovelace lived in London."))
 """
 _SCORE = "print(model.config.id2label, model(**inputs).logits)\n"
 
@@ -106,6 +111,7 @@ def adapter_usage(adapter: Adapter, config: Any) -> str:
         auto=head.loader(config),
         base_config=BASE_CONFIG,
         new_head="" if head.predicts_tokens else ", ignore_mismatched_sizes=True",
+        example=f"\n{_TAG}" if head.tags else "",
         refused=refused if adapter.lora.token_ids or adapter.saved else "",
     )
 
@@ -114,7 +120,9 @@ def model_usage(head: Head, config: Any, tokenizer: Any, settings: Mapping[str, 
     """The card's section on loading a whole model, and using it as it was trained."""
     if tokenizer is None:
         return _MODEL_USAGE.format(auto=head.loader(config), example="")
-    if not head.predicts_tokens:
+    if head.tags:
+        example = _TAG
+    elif not head.predicts_tokens:
         example = _TEXT + _SCORE
     elif tokenizer.chat_template:
         variables = settings.get("chat_template_kwargs")

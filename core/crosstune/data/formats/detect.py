@@ -204,6 +204,8 @@ def _detect(row: RowView) -> Format:
         raise RowError(f"The config names the column {absent[0]!r}, which this row lacks (columns: {found}).")
     expected = "; ".join(" + ".join(each.columns) for each in FORMATS)
     classify = " To predict a label, use `trainer: classify`." if filled & LABEL_COLUMNS else ""
+    if "tokens" in filled:
+        classify = " To predict a tag for each word, use `trainer: tag`."
     raise RowError(
         f"The row fits no format (columns: {found}). Expected one of: {expected}. Map your columns, as in"
         f" `columns: {{question: NAME, answer: NAME}}`, or pass a `formatting_func`.{classify}"

@@ -42,7 +42,7 @@ def formatted(
         watched = _WatchedRow(row.data)
         viewed, taken = _apply(formatting_func, watched, row, text_field), watched.read
     if ignored:
-        viewed = RowView(without(viewed.data, ignored), viewed.columns)
+        viewed = RowView(without(viewed.data, ignored), viewed.columns, viewed.classes)
     return viewed, taken
 
 
@@ -84,4 +84,4 @@ def _with_text_field(row: RowView, text_field: str | None) -> RowView:
     # TRL's default is "text", so configs carry that value along with data that has no such column.
     if text_field is None or "text" in row.columns or (text_field == "text" and "text" not in row):
         return row
-    return RowView(row.data, {**row.columns, "text": text_field})
+    return RowView(row.data, {**row.columns, "text": text_field}, row.classes)

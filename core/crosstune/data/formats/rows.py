@@ -1,7 +1,7 @@
 """A source's row under the names that trainers ask for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -34,9 +34,15 @@ def without(data: Mapping[str, Any], names: frozenset[str]) -> Mapping[str, Any]
 class RowView(Mapping[str, Any]):
     """A row with `columns` applied and names matched loosely. It notes which columns are read."""
 
-    def __init__(self, data: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        data: Mapping[str, Any],
+        columns: Mapping[str, str],
+        classes: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.data = data
         self.columns = columns
+        self.classes = classes or {}
         self.read: set[str] = set()
         """The source's own names of the columns read so far."""
         self.format: str | None = None
@@ -66,6 +72,11 @@ class RowView(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def class_names(self, name: str) -> Sequence[str] | None:
+        """The names of the ids in a column, if its dataset declares them with a `ClassLabel`."""
+        names: Sequence[str] | None = RowView(self.classes, self.columns).get(name)
+        return names
+
     def filled(self) -> set[str]:
         """The folded names of the columns that hold a value. Asking doesn't count as reading them."""
         return {fold(name) for name, key in self._names.items() if self.data[key] is not None}
@@ -73,7 +84,7 @@ class RowView(Mapping[str, Any]):
 
 def view(row: SourceRow) -> RowView:
     """The row as a transform sees it."""
-    return RowView(row.data, row.columns)
+    return RowView(row.data, row.columns, row.class_names)
 
 
 @lru_cache(maxsize=256)

@@ -17,7 +17,7 @@ from crosstune.data.sources.file import SourceFile
 from crosstune.data.sources.folders import default_split
 from crosstune.data.sources.options import SourceOptions
 from crosstune.data.sources.paths import find_files, is_hub_dataset, near_files
-from crosstune.data.sources.readers.arrow import row_restorer
+from crosstune.data.sources.readers.arrow import class_names_of, row_restorer
 from crosstune.errors import RowError, UserError
 
 logger = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class Objects:
                 digest.update(json.dumps(row, default=lambda array: array.tolist()).encode())
         except (AttributeError, TypeError, ValueError, RecursionError):
             return None
-        return [digest.hexdigest()]
+        return [digest.hexdigest(), class_names_of(next(iter(self._rows()), None))]
 
     def stamp(self) -> None:
         return None

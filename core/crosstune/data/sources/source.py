@@ -13,6 +13,7 @@ from crosstune.data.sources.entries import DataEntry
 from crosstune.data.sources.limits import fault_in_value
 from crosstune.data.sources.options import SourceOptions
 from crosstune.data.sources.origins import Files, Origin, open_origin
+from crosstune.data.sources.readers.arrow import class_names_of
 from crosstune.data.sources.transforms import apply_transform, build_transform
 from crosstune.errors import RowError, UserError
 
@@ -59,7 +60,7 @@ class Source:
             if isinstance(data, RowError):
                 reject(place, data)
             else:
-                yield SourceRow(data, index, place, columns, folder)
+                yield SourceRow(data, index, place, columns, folder, class_names_of(item))
         if index < 0:
             raise UserError(f"{self.name} is empty: it has no rows.")
 

@@ -20,6 +20,9 @@ LEFT_OUT = "rows left out by the trainer"
 TRUNCATED = "rows truncated to max_length"
 TOKENS_CUT = "tokens cut off"
 SPLIT = "long texts split"
+WINDOWED = "long rows read in several windows"
+WORD_CUT = "rows with a word that is longer than max_length"
+WORD_LOST = "rows with a word that has no token of its own"
 DROPPED_LONG = "rows dropped for being over max_length"
 DROPPED_PROMPT = "rows dropped because no target fits in max_length"
 DROPPED_IMAGE = "rows dropped because max_length would cut off an image or every target"
@@ -46,12 +49,16 @@ KEYS_UNUSED = "rows with keys in a message that nothing reads"
 TEXT_UNUSED = "rows with a column that may belong in the sample, and is left out"
 SAME_PAIR = "pairs whose chosen and rejected sides are the same"
 
+_TOO_LONG = (TRUNCATED, WINDOWED, DROPPED_LONG, DROPPED_PROMPT, DROPPED_IMAGE)
 _REJECTED = ("rejected_response", "rejected_messages")
 _DPO = "To learn the preference, use `trainer: dpo`."
 _CHATML = "`chat_template: chatml` keeps everything."
 _ADVICE = {
     BAD_ROWS: "`on_bad_row: error` shows the cause.",
     TRUNCATED: "",
+    WINDOWED: "Every word is kept, but sees only its own window.",
+    WORD_CUT: "The model sees only its start.",
+    WORD_LOST: "The unknown token, or else padding, stands in for it.",
     DROPPED_LONG: "",
     DROPPED_PROMPT: "Their prompts alone fill it.",
     DROPPED_IMAGE: "`max_image_pixels` gives an image fewer tokens.",
@@ -141,7 +148,7 @@ class SourceStats:
                 continue
             examples = ", ".join(map(repr, self.examples.get(what, [])))
             places = "; ".join(self.places[what]) + ("; ..." if amount > len(self.places[what]) else "")
-            advice = self._fit() if what in (TRUNCATED, DROPPED_LONG, DROPPED_PROMPT, DROPPED_IMAGE) else ""
+            advice = self._fit() if what in _TOO_LONG else ""
             if self.cured_by_splitting.get(what):
                 advice = "So does `split_turns: true`, which learns each turn as this template serves it."
             such_as = f", such as {examples}" if examples else ""

@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from crosstune.config.schema import key_types
-from crosstune.data.examples import Chat, Completion, Content, Document, Example, Row, Text, Tokens
+from crosstune.data.examples import Chat, Completion, Content, Document, Example, Row, Text, Tokens, Words
 from crosstune.data.formats.cells import brief, read_text
 from crosstune.data.formats.formatting import FormattingFunc, formatted
 from crosstune.data.formats.rows import RowView, without
@@ -37,9 +37,10 @@ from crosstune.data.tokens.sequences import (
 )
 from crosstune.data.tokens.tokenised import Tokenised, reset_backend
 from crosstune.data.tokens.tokenizer import prompt_ids
+from crosstune.data.tokens.words import WordLabeller, check_words
 from crosstune.errors import RowError, UserError
 
-_Input = Rendered | Document | FullSequence
+_Input = Rendered | Document | Words | FullSequence
 """What becomes one sequence of a sample. Pretokenised ids are one already."""
 
 _DROPPED = {counted.REASONING_DROPPED, counted.CONTEXT_DROPPED, counted.TOOLS_DROPPED}
@@ -98,6 +99,7 @@ class Encoder:
         self.images = images or ImageReader(no_processor, ImageOptions(), self._renderer.ignored)
         self._tokeniser = QuickTokeniser(tokenizer)
         self._labeller = Labeller(tokenizer, options)
+        self._word_labeller = WordLabeller(tokenizer, options, max_length)
         self._coverage = Coverage(tokenizer)
         self._excerpter = Excerpter(tokenizer, max_length, options.truncation_side)
         self._fitter = Fitter(tokenizer, options, max_length, long_text)
@@ -125,7 +127,7 @@ class Encoder:
                 report.count(phrase, each.row.place, examples=examples)
             fitted = self._fitter.fit(members, each.row.place, report, text=each.plain_text, turns=each.turns)
             for sequences in fitted:
-                if len(sequences) == 2 and not each.turns and _are_same(*sequences):
+                if len(sequences) == len(members) == 2 and not each.turns and _are_same(*sequences):
                     report.count(counted.SAME_PAIR, each.row.place)
                 sample = Sample(sequences, each.values, each.row.index, source, each.plain_text)
                 report.samples += 1
@@ -202,6 +204,8 @@ class Encoder:
         chats = [each for each in example.contents if self.options.split_turns and isinstance(each, Chat)]
         if chats and len(example.contents) > 1:
             raise UserError("`split_turns` is for one chat a row, and this trainer has several. Remove it.")
+        if len(example.contents) > 1 and any(isinstance(each, Words) for each in example.contents):
+            raise UserError("An `Example` that holds `Words` can hold nothing else.")
         parts: list[_Input]
         if chats:
             parts = [
@@ -267,9 +271,13 @@ class Encoder:
             return self._with_images(self._renderer.render(content, notes, placeholder), images)
         if isinstance(content, Tokens):
             return check_tokens(content, self.vocab_size, notes)
+        if isinstance(content, Words):
+            check_unicode(content.text)
+            self._renderer.note_special_tokens(content.text, notes)
+            return check_words(content)
         if not isinstance(content, Document):
             raise UserError(
-                f"An `Example` holds Text, Completion, Chat, Tokens or Document, not {brief(content)}."
+                f"An `Example` holds Text, Completion, Chat, Tokens, Document or Words, not {brief(content)}."
             )
         pair = None if content.pair is None else read_text(content.pair, "The second text")
         document = Document(read_text(content.text, "The text"), pair)
@@ -279,7 +287,7 @@ class Encoder:
 
     def _tokenise(self, pending: list[_PendingRow], report: SourceStats) -> Iterator[list[FullSequence]]:
         parts = [part for each in pending for part in each.parts]
-        texts = [part.text for part in parts if isinstance(part, Rendered)]
+        texts = [part.text for part in parts if isinstance(part, Rendered | Words)]
         documents = [part for part in parts if isinstance(part, Document)]
         self._coverage.scan([*texts, *map(_text_of, documents)])
         tokenised = iter(self._tokeniser(texts))
@@ -288,9 +296,12 @@ class Encoder:
         for each in pending:
             members, place, notes = [], each.row.place, each.notes
             for part, omitted in zip(each.parts, each.omitted, strict=True):
-                if isinstance(part, Rendered):
+                if isinstance(part, Rendered | Words):
                     tokens = next(tokenised)
-                    full = self._labeller.label(part, tokens)
+                    if isinstance(part, Words):
+                        full = self._word_labeller.label(part, tokens, notes)
+                    else:
+                        full = self._labeller.label(part, tokens)
                     self._note_lost_characters(part.text, tokens.ids, tokens, place, notes, report)
                 elif isinstance(part, Document):
                     full = next(encoded)
@@ -299,7 +310,8 @@ class Encoder:
                     )
                 else:
                     full = part
-                if self.data_collator is not None and full.document is None and len(full.sequence):
+                has_classes = isinstance(part, Document | Words)
+                if self.data_collator is not None and not has_classes and len(full.sequence):
                     full = attrs.evolve(full, sequence=relabel(full.sequence, self.data_collator, notes))
                 if full.sequence.images:
                     full.sequence.labels[full.sequence.keyed_ids < 0] = IGNORE

@@ -49,6 +49,10 @@ class Fitter:
         if longest <= self.max_length:
             return [group]
 
+        if members[0].windows and self.options.overlong is None:
+            report.count(counted.WINDOWED, place)
+            return [members[0].windows]
+
         estimated = any(full.omitted.tokens for full in members)
         report.estimated |= estimated
         if self.options.overlong == "error":
@@ -78,6 +82,8 @@ class Fitter:
 
     def _shorten(self, members: list[FullSequence]) -> Group:
         """The members cut to fit; nothing if one that had targets would be left with none."""
+        if members[0].windows is not None:
+            return members[0].windows
         side, special = self.options.truncation_side, self.options.add_special_tokens
         documents = [full.document for full in members if full.document]
         others = [full for full in members if not full.document]

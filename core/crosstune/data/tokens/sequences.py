@@ -30,6 +30,8 @@ class FullSequence:
     """What to tokenise again if it is too long, since only the tokenizer knows how to shorten a pair."""
     omitted: Omitted = attrs.field(factory=Omitted)
     """What was cut off before tokenising."""
+    windows: tuple[TokenSequence, ...] | None = None
+    """Of words that are too many: all of them in parts that fit, or with `overlong` set, the part to keep."""
 
     @property
     def length(self) -> int:

@@ -15,6 +15,15 @@ _BATCH_ROWS = 256
 Restore = Callable[[Any], Any]
 
 
+class _RowWithClasses(dict[str, Any]):
+    class_names: dict[str, list[str]]
+
+
+def class_names_of(row: Any) -> dict[str, list[str]]:
+    """For each of a row's columns that `datasets` stored as a `ClassLabel`, or a list of them, the names."""
+    return row.class_names if isinstance(row, _RowWithClasses) else {}
+
+
 def read_parquet(file: SourceFile) -> Iterator[tuple[str, Any]]:
     import pyarrow.parquet
 
@@ -49,13 +58,26 @@ def row_restorer(schema: Any) -> Restore:
     of Arrow's JSON type.
     """
     nested = {field.name: restore for field in schema if (restore := _restorer(field.type))}
+    class_names = _class_names(schema)
 
     def restore_row(row: Any) -> Any:
-        if not nested or not isinstance(row, dict):
-            return row
-        return {name: nested[name](value) if name in nested else value for name, value in row.items()}
+        if nested and isinstance(row, dict):
+            row = {name: nested[name](value) if name in nested else value for name, value in row.items()}
+        if class_names and isinstance(row, dict):
+            row = _RowWithClasses(row)
+            row.class_names = class_names
+        return row
 
     return restore_row
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        items = {name: f[0] if isinstance(f, list) else f.get("feature", f) for name, f in features.items()}
+        return {name: item["names"] for name, item in items.items() if item.get("_type") == "ClassLabel"}
+    except (AttributeError, LookupError, TypeError, ValueError):  # `datasets` didn't write it.
+        return {}
 
 
 def _restorer(kind: Any) -> Restore | None:
