@@ -44,10 +44,11 @@ def command(arguments: Sequence[str]) -> None:
     if trainer.config.dataset is None and trainer.config.eval_dataset is None:
         raise UserError("There is nothing to inspect. Name a file, such as `--dataset train.jsonl`.")
     check_entries(trainer.config.dataset)
-    show(plan_for(trainer, None), as_json=as_json, rows=rows)
+    plan = plan_for(trainer, None)
+    show(plan, as_json=as_json, rows=rows, tags=plan.model_config.id2label if plan.spec.head.tags else None)
 
 
-def show(plan: Plan, *, as_json: bool, rows: int) -> None:
+def show(plan: Plan, *, as_json: bool, rows: int, tags: Mapping[int, str] | None = None) -> None:
     """Print every sequence as a line of JSON, or else `rows` samples and a summary for a reader."""
     feed = plan.data.train or next(iter(plan.data.evaluation.values()))
     if as_json:
@@ -61,12 +62,11 @@ def show(plan: Plan, *, as_json: bool, rows: int) -> None:
     for number, sample in enumerate(islice(feed.samples(), STREAM_SAMPLES if streaming else None)):
         lengths.update(map(len, sample.sequences))
         if number == 0 and rows > 0 and sample.target_count:
-            what = "A tag follows its word's first token, " if plan.spec.head.tags else "Targets are shown "
+            what = "A tag follows its word's first token, " if tags else "Targets are shown "
             screen.show(Text(what) + screen.target("like this") + ".")
         if number < rows and plan.recipe.online:
             _show_prompt(screen, sample, plan.tokenizer)
         elif number < rows:
-            tags = plan.model_config.id2label if plan.spec.head.tags else None
             _show_sample(screen, sample, plan.tokenizer, getattr(plan.config, "label_names", None), tags)
 
     covered = f" (of at most the first {STREAM_SAMPLES:,} samples)" if streaming else ""

@@ -15,7 +15,7 @@ from crosstune.data.formats.formatting import formatted
 from crosstune.errors import UserError
 from crosstune.models.base import find_model
 from crosstune.models.heads import CLASSES, saved_head
-from crosstune.registry import Registry
+from crosstune.registry import Registry, plugins
 from crosstune.run import as_trained
 from crosstune.run.learner import Learner
 from crosstune.trainers.base import learner_for
@@ -64,6 +64,7 @@ def command(arguments: Sequence[str]) -> None:
 
 def _predictor_class(values: Mapping[str, Any]) -> Any:
     given = ClassifyConfig(**values)
+    plugins.load_named(given.plugins)
     head = saved_head(find_model(given, CLASSES).spec.config.architectures)
     if head.predicts_tokens:
         raise UserError(f"{given.model} is not a classifier. Train one with `trainer: classify`.")
