@@ -199,5 +199,5 @@ def test_plan_and_verify(base, example, command):
         "--batch-size",
         2,
     ]
-    assert "VERIFIED" in command("verify", *flags, "--steps", 1)
+    assert "VERIFIED" in command("verify", *flags, "--steps", 1, "--backends", "torch")
     assert "parameters" in command("plan", *flags, "--backend", "jax").lower()

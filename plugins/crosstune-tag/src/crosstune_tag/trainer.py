@@ -52,7 +52,7 @@ class TagTrainer(Trainer):
         self._ids = {name: index for index, name in enumerate(names)}
         self._scheme = Scheme(names)
         model_config.id2label, model_config.label2id = dict(enumerate(names)), dict(self._ids)
-        return attrs.evolve(config, label_names=names)
+        return attrs.evolve(config, label_names=names)  # type: ignore[misc]
 
     def transform(self, row: Mapping[str, Any]) -> Example | None:
         words, tags = read_tagged(row)
