@@ -17,7 +17,7 @@ if TYPE_CHECKING:
         DataCollatorForLanguageModeling,
         DataCollatorWithFlattening,
     )
-    from crosstune.data.examples import Chat, Completion, Document, Example, Text, Tokens
+    from crosstune.data.examples import Chat, Completion, Document, Example, Text, Tokens, Words
     from crosstune.data.formats.detect import read_example
     from crosstune.data.formats.messages import read_messages
     from crosstune.errors import RegistryError, RowError, UserError
@@ -61,7 +61,7 @@ _HOMES = {
     "data.formats.detect": ["read_example"],
     "data.formats.messages": ["read_messages"],
     "errors": ["RegistryError", "RowError", "UserError"],
-    "data.examples": ["Chat", "Completion", "Document", "Example", "Text", "Tokens"],
+    "data.examples": ["Chat", "Completion", "Document", "Example", "Text", "Tokens", "Words"],
     "registry.hooks": ["hookimpl"],
     "registry": ["Registry"],
 }
@@ -95,6 +95,7 @@ __all__ = [
     "Trainer",
     "TrainerConfig",
     "UserError",
+    "Words",
     "build_component",
     "evaluate",
     "hookimpl",

@@ -89,7 +89,7 @@ def _read_as_trained(values: dict[str, Any], recorded: Mapping[str, Any]) -> dic
 
     # Other trainers' outputs are ordinary language models, which `sft` can score on any text.
     is_unnamed = "trainer" not in values and trainer_name(values) == "sft"
-    if is_unnamed and recorded.get("trainer") in ("lm", "classify"):
+    if is_unnamed and recorded.get("trainer") in ("lm", "classify", "tag"):
         values = values | {"trainer": recorded["trainer"]}
     keys = as_trained.SFT_KEYS if trainer_name(values) in ("sft", "lm") else as_trained.TARGET_KEYS
     as_trained.warn_of_code_left_out(values, recorded)

@@ -95,5 +95,5 @@ def test_a_value_head_trains_and_is_saved_as_transformers_own(value_head, backen
 
 
 def test_an_unknown_head_is_refused(tiny, tmp_path):
-    with pytest.raises(crosstune.UserError, match="one of tokens, classes, not 'values'"):
+    with pytest.raises(crosstune.UserError, match="one of tokens, classes, tags, not 'values'"):
         ValueTrainer(ValueTrainer.config_class(**runs.settings(tiny, tmp_path))).train()

@@ -21,6 +21,8 @@ class Reading:
     unit: Unit = "target"
     causal: bool = True
     classifies: bool = False
+    tags: bool = False
+    """A target is read from its own token's output, and not from that of the token before."""
     pad_id: int | None = None
     """A decoder pools its last token that is not this one, as transformers does."""
     rope_threshold: int | None = None
@@ -43,6 +45,8 @@ class Reading:
     def _needed_length(self, sequence: TokenSequence) -> int:
         if self.classifies:
             length = self.pool_position(sequence) + 1
+        elif self.tags:
+            length = int(np.flatnonzero(sequence.labels != IGNORE).max(initial=0)) + 1
         else:
             length = int(np.flatnonzero(sequence.labels != IGNORE).max(initial=1))
         return next((stop for _, start, stop in sequence.images if start < length < stop), length)
@@ -80,7 +84,7 @@ def build_batch(samples: Sequence[Sample], reading: Reading, *, share: bool = Fa
         position_ids=tree.position_ids,
         ends=tree.ends,
         token_type_ids=token_type_ids,
-        target_tokens=at_targets(tree.paths, shift=1),
+        target_tokens=at_targets(tree.paths, shift=0 if reading.tags else 1),
         target_ids=at_targets([sequence.labels for sequence in sequences]),
         target_sequences=np.repeat(np.arange(len(sequences), dtype=np.int32), list(map(len, places))),
         target_weights=np.ones(sum(map(len, places)), np.float32),

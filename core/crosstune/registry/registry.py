@@ -149,6 +149,9 @@ def _other_meaning(entry: Entry) -> str | None:
     return None
 
 
+_IN_PLUGINS = {("trainer", "tag"): "crosstune-tag", ("predictor", "tags"): "crosstune-tag"}
+
+
 def _unknown(category: str, name: str, backend: str | None) -> RegistryError:
     if others := [e.backend for e in all_entries() if e.key[:2] == (category, name) and e.backend]:
         return RegistryError(
@@ -157,4 +160,6 @@ def _unknown(category: str, name: str, backend: str | None) -> RegistryError:
         )
     known = Registry.list_implementations(category, backend=backend)
     message = f"Unknown {category} {name!r}.{did_you_mean(name, known)} Known: {', '.join(known) or 'none'}."
+    if plugin := _IN_PLUGINS.get((category, name)):
+        message = f"The {category} {name!r} comes with a plugin: pip install ./plugins/{plugin}"
     return RegistryError("\n".join([message, *plugins.why_missing()]))

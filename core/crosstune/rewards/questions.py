@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from crosstune.data.examples import Chat, Completion, Content, Document, Message, Row, Text, Tokens
+from crosstune.data.examples import Chat, Completion, Content, Document, Message, Row, Text, Tokens, Words
 from crosstune.data.formats.detect import read_example
 from crosstune.data.formats.messages import holds_messages, read_messages
 from crosstune.data.formats.rows import RowView
@@ -57,7 +57,7 @@ def by_column(questions: Sequence[Question]) -> dict[str, list[Any]]:
 def _split(content: Content, tokenizer: Any) -> tuple[str | Chat | list[int], str | None]:
     """The prompt, and the text of the last reply if there is one."""
     match content:
-        case Text(text) | Document(text):
+        case Text(text) | Document(text) | Words(text=text):
             return text, None
         case Completion(prompt, completion):
             return prompt, completion

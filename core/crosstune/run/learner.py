@@ -183,8 +183,8 @@ class Learner:
         return self.predict_untrained(self._drawer.samples(list(examples)))
 
     def logits(self, rows: Iterable[Any]) -> list[Tensor]:
-        """For each row, a classifier's logits [sequences, classes]. Without dropout."""
-        if not self.plan.spec.head.pools:
+        """For each row, a classifier's logits [sequences, classes], or a tagger's [words, classes]."""
+        if self.plan.spec.head.predicts_tokens:
             raise UserError("`logits` is for a classifier. A language model has `logprobs`.")
         return self._by_row(self._samples(rows))
 

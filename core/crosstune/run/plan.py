@@ -77,6 +77,7 @@ class Plan:
             unit=self.recipe.unit,
             causal=self.spec.causal,
             classifies=self.spec.head.pools,
+            tags=self.spec.head.tags,
             pad_id=self.pad_id,
             rope_threshold=self.spec.rope_threshold,
         )
@@ -303,6 +304,11 @@ def _check_head(spec: ModelSpec, config: TrainerConfig) -> None:
             f"The trainer {config.trainer} predicts tokens, but this {spec.config.model_type} model is "
             f"{'an encoder' if saved.predicts_tokens else saved.noun}. Use `trainer: classify`, or a causal "
             "language model."
+        )
+    if spec.head.tags and not (spec.architecture or getattr(spec.config, "auto_map", None)):
+        raise UserError(
+            f"transformers has no token classifier for {spec.config.model_type} models, so nothing could "
+            "load the result. Use another family, such as BERT, ModernBERT, Llama or Qwen."
         )
 
 
