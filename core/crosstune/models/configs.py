@@ -67,7 +67,6 @@ def without_dropout(config: Any) -> Any:
     config = copy.deepcopy(config)
     for part, name in _dropouts(config):
         setattr(part, name, 0.0)
-    config.classifier_dropout = 0.0  # Where this is unset, a decoder's token classifier drops a tenth.
     return config
 
 

@@ -274,7 +274,10 @@ def _total_steps(config: TrainerConfig, steps_per_epoch: int | None) -> int | No
 
 def _without_dropout(spec: ModelSpec) -> ModelSpec:
     lora = spec.lora and attrs.evolve(spec.lora, dropout=0.0)
-    return attrs.evolve(spec, config=without_dropout(spec.config), lora=lora, dropout=False)
+    config = without_dropout(spec.config)
+    if spec.head.tags:
+        config.classifier_dropout = 0.0  # Where this is unset, a decoder's token classifier drops a tenth.
+    return attrs.evolve(spec, config=config, lora=lora, dropout=False)
 
 
 def _frozen_spec(plan: Plan, name: str, source: str) -> ModelSpec:
@@ -299,7 +302,7 @@ def _check_head(spec: ModelSpec, config: TrainerConfig) -> None:
             f"This {spec.config.model_type} model is an encoder-decoder, which crosstune doesn't train. "
             "Use a causal language model."
         )
-    if spec.head.predicts_tokens and not (saved.predicts_tokens and spec.causal):
+    if spec.head.predicts_tokens and (saved.pools or not spec.causal):
         raise UserError(
             f"The trainer {config.trainer} predicts tokens, but this {spec.config.model_type} model is "
             f"{'an encoder' if saved.predicts_tokens else saved.noun}. Use `trainer: classify`, or a causal "
