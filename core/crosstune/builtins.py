@@ -48,6 +48,9 @@ REWARDS = {
 }
 """A plugin's reward of the same name is used in place of any of these."""
 
+RULES = {"muon": "Muon", "adafactor": "Adafactor", "adamw_8bit": "AdamW8bit"}
+"""Optimisers for any backend that has the feature `rules`. They too yield to a plugin's."""
+
 COMMANDS = {
     "Before a run": {
         "doctor": "Check this machine: versions, backends, devices and plugins.",
@@ -92,6 +95,8 @@ def register(registry: type[Registry]) -> None:
             registry.do_register("command", reference, name, {"help": about, "topic": topic}, yields=True)
     for name, reference in REWARDS.items():
         registry.do_register("reward", f"crosstune.rewards.{reference}", name, yields=True)
+    for name, rule in RULES.items():
+        registry.do_register("optimizer", f"crosstune.backend.rules:{rule}", name, yields=True)
     for category, references in ENTRIES.items():
         for name, reference in references.items():
             # These collators take transformers' list of features, and so set targets and not shapes.

@@ -14,7 +14,19 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from crosstune import Registry, UserError
-from crosstune.backend import EngineOptions, Tensor, decays
+from crosstune.backend import (
+    Adapter,
+    EngineOptions,
+    Tensor,
+    Trained,
+    choose_rules,
+    decays,
+    named_rule,
+    own_value,
+    rate_scales,
+)
+from crosstune_jax.models.naming import Naming
+from crosstune_jax.optimizer_rules import following
 from crosstune_jax.sharding import DATA
 from crosstune_jax.tensors import to_devices, to_host
 from crosstune_jax.weight import Label, Values, Weight
@@ -31,11 +43,25 @@ def adamw(options: EngineOptions, decayed: Mapping[str, bool]) -> Any:
 class Optimizer:
     """It holds no arrays. Gradients have a leading `data` axis, which is summed here, once a step."""
 
-    def __init__(self, options: EngineOptions, trained: Mapping[str, Weight], mesh: Mesh) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        trained: Mapping[str, Weight],
+        mesh: Mesh,
+        naming: Naming,
+        adapter: Adapter | None,
+    ) -> None:
+        self._options, self._weights, self._naming = options, trained, naming
         self._labels = {name: weight.label for name, weight in trained.items()}
-        self._max_norm, self.is_adamw = options.max_grad_norm, options.optim == "adamw"
+        self._max_norm, self._rule = options.max_grad_norm, named_rule(options, "jax")
+        self.is_built_in = options.optim == "adamw" or self._rule is not None
         decayed = {name: decays(name, len(label.axes)) for name, label in self._labels.items()}
-        self._transform = Registry.create("optimizer", options.optim, options, decayed, backend="jax")
+        if self._rule:
+            tensors = {name: _described(weight, naming) for name, weight in trained.items()}
+            rules = choose_rules(self._rule, options, tensors, adapter)
+            self._transform = following(rules, options.weight_decay, decayed)
+        else:
+            self._transform = Registry.create("optimizer", options.optim, options, decayed, backend="jax")
         values = {name: weight.get_value() for name, weight in trained.items()}
 
         def gradient(value: Any) -> Any:
@@ -51,7 +77,7 @@ class Optimizer:
         self.gradient_shapes = jax.tree.map(gradient, values)
         self.state_shapes = jax.tree.map_with_path(slot, jax.eval_shape(self._transform.init, values))
         kept = shardings((values, self.state_shapes, self.gradient_shapes))
-        self.init = jax.jit(self._transform.init, out_shardings=kept[1])
+        self.init = jax.jit(self._init, out_shardings=kept[1])
         self.zero_gradients = jax.jit(self._zeros, out_shardings=kept[2])
         self.update = jax.jit(self._update, donate_argnums=(0, 1), out_shardings=(*kept[:2], whole))
         # A program that read the gradients and cleared them too would first copy them all.
@@ -61,8 +87,8 @@ class Optimizer:
 
     def tensors(self, state: Any) -> Iterator[tuple[str, Tensor]]:
         for label, leaf in zip(self._state_labels(), jax.tree.leaves(state), strict=True):
-            # AdamW's count of steps is the checkpoint's own.
-            if not (self.is_adamw and _is_count(label)):
+            # A built-in optimiser's count of steps is the checkpoint's own.
+            if not (self.is_built_in and _is_count(label)):
                 yield from to_host(label, jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
     def from_tensors(self, tensors: Mapping[str, Tensor], step: int) -> Any:
@@ -98,10 +124,33 @@ class Optimizer:
 
     def _slot_label(self, path: Any, leaf: Any) -> Label | None:
         name = _last_key(path)
+        if self._rule and name:
+            return attrs.evolve(self._labels[name], name=f"{name}.{path[-2].key}")
         if name not in self._labels or leaf.shape != self.gradient_shapes[name].shape[1:]:
             return None
         field = next((key.name for key in reversed(path) if hasattr(key, "name")), "state")
         return attrs.evolve(self._labels[name], name=f"{name}.{SLOTS.get(field, field)}")
+
+    def _init(self, trained: Values) -> Any:
+        self._rate_scales()  # A mistake in them shows now, and not after the step is compiled.
+        return self._transform.init(trained)
+
+    def _rate_scales(self) -> dict[str, Tensor] | None:
+        """For each weight, a factor for each layer of its stack, shaped to multiply it."""
+        if not own_value(self._options, "lr_scales"):
+            return None
+        stored_names = {
+            (name, index): _stored_names(own, weight, self._naming)
+            for name, weight in self._weights.items()
+            for index, own in weight.label.tensors()
+        }
+        scales = {}
+        for name, label in self._labels.items():
+            stack = label.stack.shape if label.stack else ()
+            scales[name] = np.ones(stack + (1,) * len(label.axes), np.float32)
+        for (name, index), scale in rate_scales(self._options, stored_names).items():
+            scales[name][index] = scale
+        return scales
 
     def _zeros(self) -> Values:
         return {name: jnp.zeros(like.shape, like.dtype) for name, like in self.gradient_shapes.items()}
@@ -116,10 +165,24 @@ class Optimizer:
         changes, new_state = self._transform.update(
             optax.tree.scale(clip / loss_scale, summed), state, trained
         )
+        if scales := self._rate_scales():
+            changes = jax.tree.map(jnp.multiply, changes, scales)
         new = optax.tree.add_scale(trained, rate, changes), new_state
         sound = jnp.isfinite(norm) & jnp.isfinite(loss)
         trained, state = optax.tree.where(sound, new, (trained, state))
         return trained, state, norm
+
+
+def _stored_names(own: str, weight: Weight, naming: Naming) -> list[str]:
+    """Those of the tensor that one layer calls `own`."""
+    empty = np.broadcast_to(np.False_, weight.tensor_shape)
+    return [name for name, _ in naming.stored([(own, empty)])]
+
+
+def _described(weight: Weight, naming: Naming) -> Trained:
+    _, own = next(weight.label.tensors())
+    names, shape = _stored_names(own, weight, naming), weight.tensor_shape
+    return Trained(names[0], shape, 0 if names == [naming.renamed(own)] else len(names) // shape[0])
 
 
 def _last_key(path: Any) -> Any:

@@ -26,7 +26,7 @@ FIRST_FAMILIES += ["bert", "roberta", "distilbert"]
 """Any other yields to a plugin's family of the same name, which may be older than ours."""
 
 FEATURES = ["tokens", "classes", "lora", "prefix_trees", "generation", "score_logits", "balance"]
-FEATURES += ["batched_sampling", "temperature", "images", "context_parallel", "fp16"]
+FEATURES += ["batched_sampling", "temperature", "images", "context_parallel", "fp16", "rules", "lr_scales"]
 
 KERNELS = ["blockwise", "splash", "triton", "cudnn"]
 

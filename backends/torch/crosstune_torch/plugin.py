@@ -4,7 +4,7 @@ from crosstune import Registry, hookimpl
 
 FEATURES = ["tokens", "classes", "lora", "4bit", "prefix_trees", "generation", "score_logits", "balance"]
 FEATURES += ["batched_sampling", "temperature", "images", "fp16"]
-FEATURES += ["context_parallel"]
+FEATURES += ["context_parallel", "rules", "lr_scales"]
 
 ENTRIES = {
     ("collator", "default"): "crosstune_torch.collator:dynamic_shapes",

@@ -17,7 +17,8 @@ from crosstune.backend.engine import (
     Totals,
 )
 from crosstune.backend.objective import Objective
-from crosstune.backend.optimization import decays
+from crosstune.backend.optimization import decays, rate_scales
+from crosstune.backend.rules import Rule, Trained, choose_rules, named_rule, optimizer_bytes
 from crosstune.backend.vision import Vision
 from crosstune.config.schema import own_value
 from crosstune.data.cache.home import cache_home
@@ -73,22 +74,28 @@ __all__ = [
     "Pass",
     "PlacedImage",
     "Reading",
+    "Rule",
     "Sample",
     "SamplingEngine",
     "Task",
     "Tensor",
     "TokenSequence",
     "Totals",
+    "Trained",
     "Vision",
     "Visits",
     "build_batch",
     "cache_home",
     "check_room",
+    "choose_rules",
     "decays",
     "layer_setting",
+    "named_rule",
+    "optimizer_bytes",
     "own_value",
     "plan_budget",
     "position_offset",
+    "rate_scales",
     "state_bytes",
     "tune_malloc",
     "unread",

@@ -1,12 +1,15 @@
 """What both backends must agree on about an update: its rate, and which tensors decay."""
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from crosstune.config.components import build_component
-from crosstune.config.schema import Options, option, options
+from crosstune.config.schema import Options, option, options, own_value
 from crosstune.errors import UserError
 
+K = TypeVar("K")
 Decay = Callable[[float], float]
 """A `scheduler` entry: the share of the steps after warm-up that is done -> the share of the peak rate."""
 
@@ -15,9 +18,14 @@ Decay = Callable[[float], float]
 class OptimizerOptions(Options):
     """Optimiser"""
 
-    optim: str = option(default="adamw", help="A registered optimiser.")
+    optim: str = option(default="adamw", help="adamw, adamw_8bit, adafactor, muon or a plugin's.")
     learning_rate: float | None = option(
         default=None, help="The peak rate. Default: 2e-5; 2e-4 with LoRA, 3e-4 from scratch.", at_least=0
+    )
+    lr_scales: dict[str, float] | None = option(
+        default=None,
+        help="Factors on the rate, by regular expression in a tensor's stored name, such as {lora_B: 16}.",
+        yields=True,
     )
     lr_scheduler_type: object = option(
         default="linear",
@@ -84,6 +92,40 @@ def schedule(options: OptimizerOptions, total_steps: int) -> Callable[[int], flo
         return peak * share
 
     return rate
+
+
+def scale_patterns(options: OptimizerOptions) -> dict[re.Pattern[str], float]:
+    """`lr_scales`, checked as far as it can be without a model."""
+    patterns = {}
+    for text, factor in (own_value(options, "lr_scales") or {}).items():
+        if factor < 0:
+            raise UserError(f"`lr_scales` has {factor} for {text!r}. A factor must be at least 0.")
+        try:
+            patterns[re.compile(text)] = factor
+        except re.error as error:
+            raise UserError(f"`lr_scales` has {text!r}, which is no regular expression: {error}.") from error
+    return patterns
+
+
+def rate_scales(options: OptimizerOptions, stored_names: Mapping[K, Sequence[str]]) -> dict[K, float]:
+    """The factor on the rate of each trained tensor, from the names of the tensors that it is stored as."""
+    patterns, scales = scale_patterns(options), {}
+    factors = {name: 1.0 for names in stored_names.values() for name in names}
+    for pattern, factor in patterns.items():
+        if not (found := list(filter(pattern.search, factors))):
+            raise UserError(
+                f"`lr_scales` has {pattern.pattern!r}, which is in the name of no trained tensor. They have "
+                f"names such as {min(factors)} and {max(factors)}. A tied output layer has the embedding's."
+            )
+        factors |= dict.fromkeys(found, factor)
+    for key, (first, *others) in stored_names.items():
+        if other := next((name for name in others if factors[name] != factors[first]), None):
+            raise UserError(
+                f"`lr_scales` gives {first} and {other} different factors, but they are trained as one "
+                "tensor. Give them the same."
+            )
+        scales[key] = factors[first]
+    return scales
 
 
 def decays(name: str, ndim: int) -> bool:
