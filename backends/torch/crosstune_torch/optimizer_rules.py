@@ -31,7 +31,7 @@ class StoredForm:
 def stored_form(name: str, weight: Tensor, naming: Naming) -> StoredForm:
     empty = torch.empty(weight.shape, device="meta")
     try:
-        stored = naming._convert({name: empty})
+        stored = naming.converted(name, empty)
     except ValueError:  # It is converted only together with another weight.
         return StoredForm([name])
     if weight.ndim == 3 and (parts := len(stored) // len(empty)):
