@@ -124,8 +124,9 @@ def test_a_run_of_jaxs_resumes_on_torch(optim, job, trained, moe, tmp_path):
     assert {name.rpartition(".")[0] for name in ours} == runs.weights(other).keys()
 
 
-def test_8_bits_resume_to_the_bit(trained, moe, tmp_path):
+def test_8_bits_resume_to_the_bit_and_in_pieces(trained, moe, tmp_path, monkeypatch):
     whole = trained("adamw_8bit", "torch")
+    monkeypatch.setattr("crosstune_torch.optimizer_rules.CPU_PIECE", 256)
     runs.train(moe, tmp_path, optim="adamw_8bit", resume=str(whole / "checkpoint-2"), **FULL)
     runs.assert_same_bits(tmp_path, whole)
 
@@ -225,6 +226,15 @@ def test_lr_scales_reach_a_plugins_optimiser_which_may_have_one_of_our_names(kin
         runs.assert_close(before[name] - after[name], scale * model.get_parameter(name).grad)
     still = {name for name in before if np.array_equal(before[name], after[name])}
     assert still == {f"model.layers.0.mlp.experts.{index}.down_proj.weight" for index in range(EXPERTS)}
+
+
+def test_lr_scales_refuse_an_optimiser_that_steps_copies_of_the_weights(tiny, tmp_path):
+    Registry.do_register("optimizer", lambda *_: torch.optim.SGD([torch.zeros(1)]), "copies", backend="torch")
+    try:
+        with pytest.raises(UserError, match=r"can't reach model\.embed_tokens"):
+            runs.train(tiny, tmp_path, optim="copies", lr_scales={"embed": 2})
+    finally:
+        Registry.unregister("optimizer", "copies", backend="torch")
 
 
 @pytest.mark.parametrize(

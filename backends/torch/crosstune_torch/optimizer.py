@@ -93,7 +93,7 @@ class Updater:
         self._step(learning_rate)
 
     def _step(self, learning_rate: float) -> None:
-        before = {}
+        before: dict[Tensor, Tensor] = {}
         for group in self._optimizer.param_groups:
             scales = {weight: self._scales.get(weight, 1.0) for weight in group["params"]}
             if len(distinct := set(scales.values())) == 1:
