@@ -15,6 +15,7 @@ from crosstune.backend import (
     Footprint,
     Task,
     check_room,
+    optimizer_bytes,
     own_value,
     plan_budget,
     state_bytes,
@@ -104,7 +105,8 @@ def outline_step(
 
     parameters, trainable = _count(weights(model).values()), _count(model.trained().values())
     frozen = sum(_count(weights(other).values()) for other in others.values())
-    size = state_bytes(parameters + frozen, trainable, precision)
+    shapes = [(name, w.tensor_shape) for w in model.trained().values() for _, name in w.label.tensors()]
+    size = state_bytes(parameters + frozen, trainable, precision, optimizer_bytes(options, "jax", shapes))
     large = cluster.device_memory is not None and size > REPLICATED_SHARE * cluster.device_memory
     mesh = make_mesh(axis_sizes(options, len(devices), large=large), devices)
     shards = size_along(mesh.shape, SHARDS)

@@ -155,7 +155,7 @@ class JaxEngine:
 
     def _started_state(self) -> Any:
         if self._optimizer_state is None:
-            if self._step.platform == "cpu" and self._optimizer.is_adamw:
+            if self._step.platform == "cpu" and self._optimizer.is_built_in:
                 check_room(self.budget.state_bytes, "The weights, their gradients and the optimiser")
             with self._programs.running():
                 self._optimizer_state = self._optimizer.init(self._step.state().trained)

@@ -27,6 +27,7 @@ FIRST_FAMILIES += ["bert", "roberta", "distilbert"]
 
 FEATURES = ["tokens", "classes", "lora", "prefix_trees", "generation", "score_logits", "balance"]
 FEATURES += ["batched_sampling", "temperature", "images", "context_parallel", "fp16", "tags"]
+FEATURES += ["rules", "lr_scales"]
 
 KERNELS = ["blockwise", "splash", "triton", "cudnn"]
 

@@ -23,7 +23,8 @@ class Programs:
 
     def __init__(self, step: Step, options: EngineOptions) -> None:
         self._step = step
-        self.optimizer = Optimizer(options, step.model.trained(), step.mesh)
+        origin = step.model.origin
+        self.optimizer = Optimizer(options, step.model.trained(), step.mesh, origin.naming, origin.adapter)
         self.by_replica = NamedSharding(step.mesh, P(REPLICAS))
         # Small results are replicated, so that every process can read them.
         whole, gradients = NamedSharding(step.mesh, P()), shardings(self.optimizer.gradient_shapes)

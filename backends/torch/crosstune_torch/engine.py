@@ -23,6 +23,7 @@ from crosstune.backend import (
     Totals,
     Vision,
     check_room,
+    named_rule,
 )
 from crosstune.backend import Tensor as Array
 from crosstune_torch.attention.sdpa import without_cudnn_attention
@@ -248,11 +249,12 @@ class TorchEngine:
         """An engine that only evaluates or generates never holds the optimiser's state."""
         if self._updater is None:
             trainable = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}
-            if self._device.type == "cpu" and self._task.options.optim == "adamw":
+            options = self._task.options
+            if self._device.type == "cpu" and (options.optim == "adamw" or named_rule(options, "torch")):
                 check_room(self.budget.state_bytes, "The weights, their gradients and the optimiser")
             if self._cluster.rank == 0:
                 warn_of_short_grace(12 * sum(tensor.numel() for tensor in trainable.values()))
-            self._updater = Updater(trainable, self._naming, self._task.options)
+            self._updater = Updater(trainable, self._naming, options, self.adapter)
         return self._updater
 
     def _inputs(self, batches: Sequence[Batch]) -> Inputs:

@@ -42,6 +42,10 @@ class Naming:
             if converted := {name: like[name] for name in names if id(shapes[name]) not in renamed}:
                 yield from self._reassembled(converted, stored, suffix)
 
+    def converted(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """What one tensor is stored as. If only its name changes, that is the tensor itself."""
+        return self._convert({name: tensor})
+
     def _reassembled(
         self, like: Mapping[str, Tensor], stored: Mapping[str, Any], suffix: str
     ) -> Iterator[tuple[str, Tensor]]:

@@ -16,6 +16,7 @@ from crosstune.backend import (
     ModelSpec,
     Vision,
     check_room,
+    optimizer_bytes,
     plan_budget,
     state_bytes,
 )
@@ -176,7 +177,8 @@ def _footprint(
     parameters = model.num_parameters()
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     shards = cluster.processes if strategy == "fsdp" else 1
-    held = state_bytes(parameters, trainable, options.precision)
+    shapes = [(name, each.shape) for name, each in model.named_parameters() if each.requires_grad]
+    held = state_bytes(parameters, trainable, options.precision, optimizer_bytes(options, "torch", shapes))
     if options.load_in_4bit or stays_four_bit(spec):
         packed = _packed_weights(model)
         held -= state_bytes(packed, 0, options.precision) - packed * 9 // 16  # Four bits, and a scale for 64.

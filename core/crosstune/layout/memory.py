@@ -40,9 +40,13 @@ class Budget:
         return tokens * (self.checkpointed_token_bytes if self.checkpoints(tokens) else self.token_bytes)
 
 
-def state_bytes(parameters: int, trainable: int, precision: str) -> int:
-    """A trainable weight has an fp32 value, gradient and two moments; a frozen one only its value."""
-    return 16 * trainable + (4 if precision == "fp32" else 2) * (parameters - trainable)
+def state_bytes(parameters: int, trainable: int, precision: str, optimizer: int | None = None) -> int:
+    """A trainable weight has an fp32 value and gradient; a frozen one only its value.
+
+    `optimizer` is the bytes of its state, which by default is AdamW's two moments.
+    """
+    moments = 8 * trainable if optimizer is None else optimizer
+    return 8 * trainable + moments + (4 if precision == "fp32" else 2) * (parameters - trainable)
 
 
 def sampling_bytes(gigabytes: Literal["auto"] | float, state_bytes: int, device_memory: int | None) -> int:

@@ -9,6 +9,8 @@ from typing import Any
 import attrs
 
 from crosstune.backend.engine import Task
+from crosstune.backend.optimization import scale_patterns
+from crosstune.backend.rules import named_rule
 from crosstune.backend.vision import Vision
 from crosstune.config.components import build_component, component_name
 from crosstune.config.schema import changed, own_value
@@ -110,6 +112,8 @@ class Plan:
             (config.load_in_4bit, "4bit", "`load_in_4bit`"),
             (config.precision == "fp16", "fp16", "`precision: fp16`"),
             (own_value(config, "context_parallel") > 1, "context_parallel", "`context_parallel`"),
+            (named_rule(config, config.backend), "rules", f"`optim: {config.optim}`"),
+            (scale_patterns(config), "lr_scales", "`lr_scales`"),
             (config.share_prefixes is True, "prefix_trees", "`share_prefixes: true`"),
             (own_value(config, "router_aux_loss_coef"), "balance", "`router_aux_loss_coef`"),
             (config.sample_prompts, "generation", "`sample_prompts`"),
