@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 SHARED_DATA = Path(os.environ.get("CROSSTUNE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+TESTS_DONE = itertools.count(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,3 +61,15 @@ def pytest_collection_finish():
     """The frameworks' millions of objects live to the end, and collections needn't walk them each time."""
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """So does most of what a test leaves in their caches. Otherwise each `gc.collect()` takes seconds."""
+    result = yield
+    if next(TESTS_DONE) % 500 == 0:  # For what has become garbage since it was frozen.
+        gc.unfreeze()
+    if gc.collect():
+        gc.collect()  # A dead object takes its entries in weak caches along, and they are garbage too.
+    gc.freeze()
+    return result
