@@ -1,7 +1,6 @@
 """Every example trains, on a tiny model and on this machine's devices."""
 
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 
 import crosstune
 from crosstune.config.files import read_config
-from tests import runs
+from tests import processes, runs
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml"))
@@ -27,7 +26,7 @@ def test_an_example_learns(name, cli, tiny, tmp_path, monkeypatch):
     command += ["--batch-size", "32", "--max-length", "1024", "--learning-rate", "1e-3"]
     if "devices" in read_config(config):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        subprocess.run([sys.executable, "-m", "crosstune", *command, "--devices", "2"], check=True)
+        processes.output_of("crosstune", *command, "--devices", "2")
     else:
         status, _, err = cli(*command)
         assert status == 0, err

@@ -1,11 +1,11 @@
 """Small clusters of CPU processes, on loopback."""
 
+import contextlib
 import json
-import os
 import socket
-import subprocess
-import sys
 from pathlib import Path
+
+from tests.processes import Process
 
 WORKER = Path(__file__).with_name("worker.py")
 
@@ -29,23 +29,21 @@ def environments(backend, processes):
             yield {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{port}", **place}
 
 
+def run_program(backend, processes, *command, homes=None):
+    """Each process's exit status, stdout and stderr. `homes` gives each a working directory of its own."""
+    with contextlib.ExitStack() as stack:
+        children = [
+            stack.enter_context(Process(*command, rank=rank, variables=place, cwd=homes and homes[rank]))
+            for rank, place in enumerate(environments(backend, processes))
+        ]
+        return [child.result() for child in children]
+
+
 def run(backend, processes, configs, folder, *, homes=None):
-    """Each process's exit status and stderr. `homes` gives each a working directory of its own."""
+    """Each process's exit status and stderr."""
     (orders := folder / "configs.json").write_text(json.dumps(configs, default=str))
-    logs = [folder / f"rank-{rank}.log" for rank in range(processes)]
-    children = []
-    try:
-        for rank, extra in enumerate(environments(backend, processes)):
-            with logs[rank].open("w") as log:
-                environment = os.environ | {"OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"} | extra
-                home = homes and homes[rank]
-                children.append(
-                    subprocess.Popen([sys.executable, WORKER, orders], env=environment, stderr=log, cwd=home)
-                )
-        return [(child.wait(600), log.read_text()) for child, log in zip(children, logs, strict=True)]
-    finally:
-        for child in children:
-            child.kill()
+    results = run_program(backend, processes, WORKER, orders, homes=homes)
+    return [(status, log) for status, _, log in results]
 
 
 def run_well(*arguments):

@@ -1,12 +1,10 @@
 import json
-import os
 import re
-import subprocess
-import sys
 
 from crosstune.testing import tiny_rows
 from tests import runs
 from tests.distributed import cluster
+from tests.processes import Process
 from tests.storage.bucket import bucket  # noqa: F401
 
 DIES = """
@@ -71,13 +69,13 @@ def launch(tiny, folder, plugin, steps):
         "--max-steps",
         str(steps),
     ]
-    command = [sys.executable, "-m", "crosstune", "train", *flags, "--devices", "2", "--plugins", "plugin.py"]
+    command = ["crosstune", "train", *flags, "--devices", "2", "--plugins", "plugin.py"]
     # torchrun would kill its workers this long after a signal, as that of torch 2.11 does after 30 s.
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
-    with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as child:
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
+    with Process(*command, cwd=folder, variables=variables) as child:
         (folder / "launcher").write_text(str(child.pid))
-        log = child.communicate(timeout=300)[1]
-    return child.returncode, log
+        status, _, log = child.result(300)
+    return status, log
 
 
 def test_devices_starts_the_processes_and_a_rank_that_dies_ends_the_job(tiny, tmp_path):

@@ -1,6 +1,5 @@
 """Runs each config of a JSON file, as one process of a cluster."""
 
-import gc
 import json
 import sys
 from collections import Counter
@@ -61,7 +60,6 @@ def in_small_files(config):
 
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000)  # As in conftest.py.
     for config in json.loads(Path(sys.argv[1]).read_text()):
         may_fail, run = config.pop("may_fail", False), crosstune.train
         for way in (own_loop, in_small_files):

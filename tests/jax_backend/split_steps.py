@@ -1,6 +1,5 @@
 """Steps with `context_parallel`. Run as a program, because the number of devices is fixed when jax starts."""
 
-import gc
 import json
 import re
 import sys
@@ -48,5 +47,4 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_disable_most_optimizations", True)
-    gc.set_threshold(100_000)
     print(json.dumps([globals()[name](*arguments) for name, *arguments in json.loads(sys.argv[1])]))

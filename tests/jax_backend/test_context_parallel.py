@@ -1,9 +1,6 @@
 """Devices that split each micro-batch's tokens give the results of one."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +9,7 @@ from crosstune import UserError
 from crosstune.backend import EngineOptions
 from crosstune.testing import tiny_pairs
 from crosstune_jax.sharding import axis_sizes
-from tests import runs
+from tests import processes, runs
 from tests.distributed import cluster
 from tests.jax_backend import split_steps
 from tests.jax_backend.cases import assert_each_close
@@ -22,8 +19,7 @@ SPLIT = {"context_parallel": 2, "devices": 4}
 
 
 def on_four_devices(*calls):
-    command = [sys.executable, "-m", "tests.jax_backend.split_steps", json.dumps(calls)]
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2], timeout=600))
+    return json.loads(processes.output_of("tests.jax_backend.split_steps", json.dumps(calls)))
 
 
 def test_each_gradient_equals_that_of_one_device_beside_the_other_axes():

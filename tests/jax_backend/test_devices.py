@@ -1,9 +1,4 @@
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -15,6 +10,7 @@ from crosstune.testing import tiny_model
 from crosstune_jax.backend import JaxBackend
 from crosstune_jax.cluster import CLUSTER_VARIABLES
 from crosstune_jax.sharding import axis_sizes
+from tests.distributed import cluster
 from tests.jax_backend import image_cases, reference
 from tests.jax_backend.on_many_devices import run, run_on_images
 
@@ -29,26 +25,11 @@ def alone(folder):
     return {lora: run(folder, lora) for lora in (False, True)}
 
 
-def run_processes(folder, cases, *environments):
+def run_processes(folder, cases, processes):
     """Each process's result for each case."""
-    command = [sys.executable, "-m", "tests.jax_backend.on_many_devices", folder, json.dumps(cases)]
-    started = [
-        subprocess.Popen(
-            command,
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "JAX_PLATFORMS": "cpu", **each},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for each in environments
-    ]
-    try:
-        outputs = [process.communicate(timeout=600)[0] for process in started]
-    finally:
-        for process in started:
-            process.kill()
-    assert [process.returncode for process in started] == [0] * len(started)
-    return [[json.loads(line) for line in text.splitlines() if line.startswith("{")] for text in outputs]
+    ended = cluster.run_program("jax", processes, "tests.jax_backend.on_many_devices", folder, json.dumps(cases))
+    assert not any(status for status, _, _ in ended), "\n".join(log[-3000:] for _, _, log in ended)
+    return [[json.loads(line) for line in out.splitlines() if line.startswith("{")] for _, out, _ in ended]
 
 
 def assert_same(found, expected):
@@ -64,7 +45,7 @@ def test_four_devices_equal_one(folder, alone):
         {"devices": 4, "mesh": {"data": 2, "tensor": 2}, "lora": True},
         {"devices": 4, "mesh": {"data": 2, "fsdp": 2}},
     ]
-    (results,) = run_processes(folder, cases, {})
+    (results,) = run_processes(folder, cases, 1)
     assert [(each["replicas"], each["shards"]) for each in results] == [(4, 1), (2, 4), (2, 2), (4, 2)]
     for case, result in zip(cases, results, strict=True):
         assert_same(result, alone[case.get("lora", False)])
@@ -72,11 +53,8 @@ def test_four_devices_equal_one(folder, alone):
 
 def test_two_processes_equal_one(folder, alone, tmp_path):
     reference.saved_model(tmp_path, image_cases.config_of("idefics3"))
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
     cases = [{"sharding": "fsdp"}, {"lora": True}, {"images": str(tmp_path)}]
-    first, second = run_processes(folder, cases, *({**cluster, "JAX_PROCESS_ID": rank} for rank in "01"))
+    first, second = run_processes(folder, cases, 2)
     assert first == second
     assert [each["shards"] for each in first[:2]] == [2, 1]
     assert first[0]["gathered"] == [{"rank": ""}, {"rank": "é" * 9}]

@@ -1,6 +1,5 @@
 """The steps that the accelerator tests build. As a program, it lowers them and prints the kernels of each."""
 
-import gc
 import json
 import re
 import sys
@@ -72,7 +71,6 @@ def lowered_kernels(task, platform):
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    gc.set_threshold(100_000)
     # While it traces, jax asks for cuDNN's version and the GPU's generation.
     for name, answer in {"check_cudnn_version": 91000, "check_compute_capability": True}.items():
         mock.patch(f"jax._src.cudnn.fused_attention_stablehlo.{name}", return_value=answer).start()

@@ -4,15 +4,13 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import crosstune
 from crosstune.testing import tiny_model, tiny_rows
-from tests import runs
+from tests import processes, runs
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SIX = {"max_steps": 6, "save_steps": 1}
@@ -172,6 +170,4 @@ def test_a_checkpoint_of_format_1_resumes(backend, kind, tmp_path):
 
 
 def test_a_short_soak_of_real_kills():
-    command = [sys.executable, "-m", "tests.soak", "--kills", "5"]
-    done = subprocess.run(command, cwd=FIXTURES.parents[1], capture_output=True, text=True, check=False)
-    assert done.returncode == 0 and "the unbroken run's" in done.stdout, done.stderr
+    assert "the unbroken run's" in processes.output_of("tests.soak", "--kills", 5, cwd=processes.ROOT)
