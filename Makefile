@@ -7,6 +7,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --constraint const
 
 # With tiny models, most of a test's time would go to optimising machine code, and to making bytecode again.
 QUICK_COMPILES := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 JAX_DISABLE_MOST_OPTIMIZATIONS=1 \
+	JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
 	XLA_FLAGS="--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 # What GPU images tend to lack, and the two packages that cattrs needs in a recent version.
