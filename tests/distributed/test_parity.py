@@ -35,6 +35,10 @@ CLUSTERS = {
     "jax-processes": ("jax", 2, {"sharding": "fsdp"}),
 }
 
+# A job on jax is mostly compiling, so each layout there gets every trainer once, and both kinds of training.
+ONE_HALF, OTHER_HALF = ["sft-full", "classify-lora", "dpo-full"], ["sft-full", "classify-full", "dpo-lora"]
+JOBS_OF = {"jax-data": ONE_HALF, "jax-processes": ONE_HALF, "jax-fsdp": OTHER_HALF, "jax-tensor": OTHER_HALF}
+
 
 @pytest.fixture(scope="module")
 def single(tiny, tmp_path_factory):
@@ -50,7 +54,8 @@ def single(tiny, tmp_path_factory):
 @pytest.mark.parametrize("name", CLUSTERS)
 def test_every_trainer_full_and_lora(name, single, tiny, tmp_path):
     (backend, processes, layout), (expected, folder) = CLUSTERS[name], single
-    configs = [runs.settings(tiny, tmp_path / job, backend, **JOBS[job], **layout) for job in JOBS]
+    jobs = JOBS_OF.get(name, JOBS)
+    configs = [runs.settings(tiny, tmp_path / job, backend, **JOBS[job], **layout) for job in jobs]
     configs.append(
         runs.settings(tiny, tmp_path / "loop", backend, dataset=DATA["sft"], own_loop=True, **layout)
     )
@@ -68,7 +73,7 @@ def test_every_trainer_full_and_lora(name, single, tiny, tmp_path):
         found = json.loads((tmp_path / "loop" / f"found-{rank}.json").read_text())
         assert found == pytest.approx(expected["loop"], rel=1e-4)
     assert runs.weights(tmp_path / "loop").keys() == runs.weights(folder / "loop").keys()
-    for job in JOBS:
+    for job in jobs:
         runs.assert_same_steps(runs.steps(tmp_path / job), expected[job])
         assert runs.weights(tmp_path / job).keys() == runs.weights(folder / job).keys()
     ids = list(range(5, 25))
