@@ -3,6 +3,7 @@ import gc
 import os
 import resource
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -167,6 +168,7 @@ def test_a_disk_that_takes_no_more_is_a_clear_error(make, path, tmp_path, monkey
 
 def test_the_least_recently_used_entry_goes_first_and_never_one_in_use(make, tmp_path, monkeypatch):
     def is_cached(letter):
+        time.sleep(0.03)  # Uses within one tick of the kernel's clock have no order.
         make([letter])
         gc.collect()
         return not make.encoded
