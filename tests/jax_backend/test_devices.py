@@ -27,7 +27,9 @@ def alone(folder):
 
 def run_processes(folder, cases, processes):
     """Each process's result for each case."""
-    ended = cluster.run_program("jax", processes, "tests.jax_backend.on_many_devices", folder, json.dumps(cases))
+    ended = cluster.run_program(
+        "jax", processes, "tests.jax_backend.on_many_devices", folder, json.dumps(cases)
+    )
     assert not any(status for status, _, _ in ended), "\n".join(log[-3000:] for _, _, log in ended)
     return [[json.loads(line) for line in out.splitlines() if line.startswith("{")] for _, out, _ in ended]
 
