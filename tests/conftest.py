@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ settings.register_profile("quick", derandomize=True, max_examples=60, deadline=N
 settings.load_profile("quick")
 
 SHARED_DATA = Path(os.environ.get("CROSSTUNE_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+TESTS_DONE = itertools.count(1)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,6 +24,14 @@ def private_cache(tmp_path_factory):
         patch.setenv(
             "CROSSTUNE_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
         )
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could show the difference. Processes that tests start still make the real call."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
         yield
 
 
@@ -59,3 +69,15 @@ def pytest_collection_finish():
     """The frameworks' millions of objects live to the end, and collections needn't walk them each time."""
     gc.freeze()
     gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """So does most of what a test leaves in their caches. Otherwise each `gc.collect()` takes seconds."""
+    result = yield
+    if next(TESTS_DONE) % 500 == 0:  # For what has become garbage since it was frozen.
+        gc.unfreeze()
+    if gc.collect():
+        gc.collect()  # A dead object takes its entries in weak caches along, and they are garbage too.
+    gc.freeze()
+    return result
