@@ -54,7 +54,8 @@ def _declared(owner: Any, method: str) -> dict[str, Any]:
     """What `owner` says that `method` depends on. A class that overrides the method must say so anew."""
     for cls in type(owner).__mro__:
         if "fingerprint_parts" in vars(cls):
-            code = [cls.__module__, cls.__qualname__, method, _source_digest(cls.__module__)]
+            is_ours = cls.__module__.startswith("crosstune.")  # Its source is in `_environment` already.
+            code = [cls.__module__, cls.__qualname__, method, is_ours or _source_digest(cls.__module__)]
             return {"code": code, "parts": owner.fingerprint_parts()}
         if method in vars(cls):
             break
