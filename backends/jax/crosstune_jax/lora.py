@@ -1,15 +1,27 @@
 """Attaches LoRA factors, token rows and trained copies to a model, under the names that PEFT gives them."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import attrs
+from flax import nnx
 
-from crosstune.backend import ADAPTER_PREFIX, ADAPTER_ROWS, Adapter, ModelSpec, Modules, Tensor
+from crosstune import UserError
+from crosstune.backend import (
+    ADAPTER_MAGNITUDE,
+    ADAPTER_PREFIX,
+    ADAPTER_ROWS,
+    Adapter,
+    ModelSpec,
+    Modules,
+    Tensor,
+)
 from crosstune_jax.models.architecture import refuse
 from crosstune_jax.models.blocks import Embedding, Factors, Linear, Rows, named_blocks
+from crosstune_jax.models.dora import Dora
 from crosstune_jax.models.experts import ExpertFactors, ExpertLinear, Router
 from crosstune_jax.models.model import Model
+from crosstune_jax.models.runs import Layers
 from crosstune_jax.sharding import FSDP, TENSOR
 from crosstune_jax.weight import Label, Stack, Weight, declare, in_layer, weights
 
@@ -18,18 +30,67 @@ def attach(model: Model, spec: ModelSpec, missing: Collection[str]) -> None:
     """Declare the adapter's weights. `missing` names the base tensors that the stored weights lack."""
     lora = spec.lora
     assert lora is not None
+    modules = _modules(model, spec, missing)
+    model.origin.adapter = adapter = lora.resolve(modules)
+    if lora.dora or lora.has_patterns:
+        _divide_runs(model, adapter, is_native=isinstance(spec.native, Model))
+
+    blocks = {block.name: block for block in named_blocks(model) if isinstance(block, Linear | Embedding)}
+    base, embedding, output = (
+        weights(model),
+        blocks[modules.embedding],
+        blocks.get(modules.output_layer or ""),
+    )
+    if output is not None and modules.tied and not adapter.modules.tied:
+        label = attrs.evolve(embedding.weight.label, name=f"{output.name}.weight")
+        output.weight = base[label.name] = declare(label, embedding.weight.tensor_shape)
+
+    for block in named_blocks(model):
+        if isinstance(block, Linear):
+            _adapt_linear(block, adapter)
+        elif isinstance(block, Router | ExpertLinear):
+            _adapt_parameter(block, adapter)
+    for name in adapter.row_modules:
+        label = Label(f"{ADAPTER_PREFIX}{name}{ADAPTER_ROWS}", (None, None), in_adapter=True)
+        values = declare(label, (len(lora.token_ids), model.architecture.width))
+        blocks[name].rows = Rows(lora.token_ids, values)
+    if output is not None and adapter.modules.tied:
+        output.rows = embedding.rows
+    model.copies.extend(copy for weight in base.values() if (copy := _copy(weight, adapter)) is not None)
+
+
+def starting_value(
+    model: Model, spec: ModelSpec, name: str, shape: tuple[int, ...], base: Callable[[str], Tensor]
+) -> Tensor:
+    """Of one tensor of the adapter. `base` reads a tensor of the base model."""
+    assert spec.lora is not None and model.origin.adapter is not None
+    inner = name.removeprefix(ADAPTER_PREFIX)
+    if name.endswith((".lora_A.weight", ".lora_B.weight")):
+        return spec.adapter_tensor(name, shape, model.origin.adapter.rank_of(name))
+    if name.endswith(ADAPTER_MAGNITUDE):
+        module = inner.removesuffix(ADAPTER_MAGNITUDE)
+        is_transposed = model.architecture.transposed and module.startswith(model.architecture.layer_prefix)
+        matrix = base(f"{module}.weight")
+        return spec.adapter_tensor(name, matrix.T if is_transposed else matrix)
+    if name.endswith(ADAPTER_ROWS):
+        return spec.adapter_tensor(
+            name, base(f"{inner.removesuffix(ADAPTER_ROWS)}.weight")[list(spec.lora.token_ids)]
+        )
+    return spec.adapter_tensor(name, base(inner))
+
+
+def _modules(model: Model, spec: ModelSpec, missing: Collection[str]) -> Modules:
     blocks = {block.name: block for block in named_blocks(model) if isinstance(block, Linear | Embedding)}
     linears = [block for block in blocks.values() if isinstance(block, Linear)]
     base, parts = weights(model), model.architecture.parts
     embedding, output = blocks[parts["embed_tokens"]], blocks.get(parts.get("lm_head", ""))
-    tied = output is not None and output.weight is embedding.weight
     bare = [block for block in named_blocks(model) if isinstance(block, Router | ExpertLinear)]
     body = embedding.name.rpartition(".")[0]
     head = [name for name in blocks if not name.startswith(f"{model.architecture.prefix}.")]
     encoder, frozen = model.image_encoder, model.origin.frozen
     tower, projector = (encoder.tower_modules, [encoder.projector.name]) if encoder else ((), [])
     trained_tower = [name for name in tower if name not in frozen]
-    modules = Modules(
+    return Modules(
         tensors=[name for w in base.values() if not w.label.is_buffer for _, name in w.label.tensors()],
         linear=[
             name
@@ -41,52 +102,44 @@ def attach(model: Model, spec: ModelSpec, missing: Collection[str]) -> None:
         projector=[name for name in projector if name not in frozen],
         embedding=embedding.name,
         output_layer=None if output is None else output.name,
-        tied=tied,
+        tied=output is not None and output.weight is embedding.weight,
         base_prefix=model.architecture.prefix,
         fresh=missing,
         head=spec.head,
         transposed=model.architecture.transposed,
     )
-    model.origin.adapter = adapter = lora.resolve(modules)
-    if output is not None and tied and not adapter.modules.tied:
-        label = attrs.evolve(embedding.weight.label, name=f"{output.name}.weight")
-        output.weight = base[label.name] = declare(label, embedding.weight.tensor_shape)
-
-    for block in linears:
-        block.factors = _factors(block, adapter)
-    for each in bare:
-        _adapt_parameter(each, adapter)
-    for name in adapter.row_modules:
-        label = Label(f"{ADAPTER_PREFIX}{name}{ADAPTER_ROWS}", (None, None), in_adapter=True)
-        values = declare(label, (len(lora.token_ids), model.architecture.width))
-        blocks[name].rows = Rows(lora.token_ids, values)
-    if output is not None and adapter.modules.tied:
-        output.rows = embedding.rows
-    model.copies.extend(copy for weight in base.values() if (copy := _copy(weight, adapter)) is not None)
 
 
-def starting_value(
-    spec: ModelSpec, name: str, shape: tuple[int, ...], base: Callable[[str], Tensor]
-) -> Tensor:
-    """Of one tensor of the adapter. `base` reads a tensor of the base model."""
-    assert spec.lora is not None
-    inner = name.removeprefix(ADAPTER_PREFIX)
-    if name.endswith((".lora_A.weight", ".lora_B.weight")):
-        return spec.adapter_tensor(name, shape)
-    if name.endswith(ADAPTER_ROWS):
-        return spec.adapter_tensor(
-            name, base(f"{inner.removesuffix(ADAPTER_ROWS)}.weight")[list(spec.lora.token_ids)]
-        )
-    return spec.adapter_tensor(name, base(inner))
+def _divide_runs(model: Model, adapter: Adapter, *, is_native: bool) -> None:
+    """Layers share a stack only if their adapters have the same targets, ranks and scales."""
+    forms = {name: (adapter.lora.rank_of(name), adapter.lora.scale_of(name)) for name in adapter.targets}
+    forms |= {each.parameter: (each.rank, each.scale) for each in adapter.parameters}
+
+    def form(layer: str) -> Hashable:
+        own = (name for name in forms if name.startswith(f"{layer}."))
+        return frozenset((name.removeprefix(layer), forms[name]) for name in own)
+
+    for layers in [node for _, node in nnx.iter_graph(model) if isinstance(node, Layers)]:
+        if layers.divide(form) and is_native:
+            raise UserError(
+                "This adapter differs from layer to layer, and a loaded module's layers are stacked already. "
+                "Give the model's name or folder as `model`."
+            )
 
 
-def _factors(block: Linear, adapter: Adapter) -> Factors | None:
+def _adapt_linear(block: Linear, adapter: Adapter) -> None:
     lora, label = adapter.lora, _adapted(attrs.evolve(block.weight.label, name=block.name), adapter.targets)
     if label is None:
-        return None
+        return
+    _, name = next(label.tensors())  # The layers of a stack are alike.
     outputs, inputs = block.weight.tensor_shape[:: -1 if block.transposed else 1]
-    pair = _pair(block.name, label.stack, block.axes, (outputs, lora.rank, inputs))
-    return Factors(*pair, lora.scale, lora.dropout)
+    pair = _pair(block.name, label.stack, block.axes, (outputs, lora.rank_of(name), inputs))
+    factors = Factors(*pair, lora.scale_of(name), lora.dropout)
+    if lora.dora:
+        own = Label(f"{ADAPTER_PREFIX}{block.name}{ADAPTER_MAGNITUDE}", (None,), label.stack, in_adapter=True)
+        block.dora = Dora(factors, declare(own, (outputs,)))
+    else:
+        block.factors = factors
 
 
 def _parameters(blocks: Sequence[Router | ExpertLinear]) -> dict[str, tuple[int, ...]]:

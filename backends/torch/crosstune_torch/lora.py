@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from crosstune import UserError
-from crosstune.backend import Adapter, ModelSpec, Modules
+from crosstune.backend import ADAPTER_MAGNITUDE, ADAPTER_PREFIX, Adapter, ModelSpec, Modules
 from crosstune_torch.loading import load_base, stays_four_bit
 from crosstune_torch.names import Naming
 from crosstune_torch.tensors import from_numpy, to_numpy
@@ -33,10 +33,7 @@ class Adapted:
     def tensors(self) -> dict[str, Tensor]:
         """The adapter's tensors, under the names that PEFT saves."""
         parameters = dict(self.wrapper.named_parameters())
-        return {
-            name.replace(".modules_to_save.default", "").replace(".default", ""): parameters[name]
-            for name in self.names
-        }
+        return {_saved_name(name): parameters[name] for name in self.names}
 
 
 def add_adapter(
@@ -62,9 +59,25 @@ def add_adapter(
     adapted = Adapted(adapter, wrapper, tuple(n for n, p in wrapper.named_parameters() if p.requires_grad))
     for name, parameter in adapted.tensors.items():
         if not parameter.is_meta:
-            base = tuple(parameter.shape) if ".lora_" in name else to_numpy(parameter)
-            parameter.data = from_numpy(spec.adapter_tensor(name, base)).to(parameter.device)
+            value = spec.adapter_tensor(name, _base_of(model, name, parameter), adapter.rank_of(name))
+            parameter.data = from_numpy(value).to(parameter.device)
     return adapted
+
+
+def _saved_name(name: str) -> str:
+    name = name.replace(".modules_to_save.default", "").replace(".default", "")
+    return name.replace(f"{ADAPTER_MAGNITUDE}.weight", ADAPTER_MAGNITUDE)
+
+
+def _base_of(model: Any, name: str, parameter: Tensor) -> Any:
+    """What `ModelSpec.adapter_tensor` needs for this tensor."""
+    if not name.endswith(ADAPTER_MAGNITUDE):
+        return tuple(parameter.shape) if ".lora_" in name else to_numpy(parameter)
+    from peft.utils.integrations import dequantize_module_weight
+
+    layer = model.get_submodule(name.removeprefix(ADAPTER_PREFIX).removesuffix(ADAPTER_MAGNITUDE)).base_layer
+    weight = dequantize_module_weight(layer)
+    return to_numpy(weight.T if isinstance(layer, Conv1D) else weight)
 
 
 def merged_weights(spec: ModelSpec) -> Iterator[tuple[str, Any]]:

@@ -4,7 +4,8 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,22 @@ import attrs
 
 from crosstune.errors import UserError
 from crosstune.models import expert_lora
-from crosstune.models.expert_lora import FUSED, ParameterLora
+from crosstune.models.dora import MAGNITUDE
+from crosstune.models.expert_lora import ParameterLora
 from crosstune.models.initial import Shape
 from crosstune.models.modules import Modules
-from crosstune.models.patterns import Patterns, endings, inside, matches, matching, shortest
-from crosstune.models.targets import PREFIX, Selection
+from crosstune.models.patterns import (
+    Patterns,
+    as_ending,
+    checked_numbers,
+    endings,
+    inside,
+    matches,
+    matching,
+    number_for,
+    shortest,
+)
+from crosstune.models.targets import PREFIX, Selection, Targets
 from crosstune.models.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -28,6 +40,7 @@ CONFIG_FILE, WEIGHTS_STEM = "adapter_config.json", "adapter_model"
 
 _UNDERSTOOD = {"r", "lora_alpha", "lora_dropout", "use_rslora", "target_modules", "exclude_modules"}
 _UNDERSTOOD |= {"modules_to_save", "trainable_token_indices", "target_parameters"}
+_UNDERSTOOD |= {"use_dora", "rank_pattern", "alpha_pattern"}
 _IMMATERIAL = {"auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "fan_in_fan_out", "revision"}
 _IMMATERIAL |= {
     "inference_mode",
@@ -37,7 +50,7 @@ _IMMATERIAL |= {
     "runtime_config",
     "task_type",
 }
-_DEFAULTS = {"peft_type": "LORA", "bias": "none", "init_lora_weights": True}
+_DEFAULTS = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
 _ONLY_FACTORS = (False, "gaussian", "eva", "orthogonal")
 """Initialisers that leave the base model alone, and so no longer matter once an adapter is saved."""
 _VOCABULARY = re.compile(
@@ -66,14 +79,33 @@ class Lora:
     """Name endings of bare parameters, each adapted at `rank`."""
     resumed: Mapping[str, Shape] | None = None
     """The tensors of the checkpoint that is being resumed."""
+    dora: bool = False
+    gaussian: bool = False
+    """Whether a new `lora_A` is normal, with a deviation of one over its rank."""
+    rank_pattern: Mapping[str, int] = attrs.field(factory=dict, hash=False)
+    alpha_pattern: Mapping[str, float] = attrs.field(factory=dict, hash=False)
 
     @property
     def scale(self) -> float:
-        return self.scale_at(self.rank)
+        """Of a layer that no pattern matches."""
+        return self._scale(self.rank, self.alpha)
 
-    def scale_at(self, rank: int) -> float:
-        """Alpha grows with the rank, where a fused parameter has a multiple of it."""
-        return self.alpha * (rank // self.rank) / (math.sqrt(rank) if self.rslora else rank)
+    @property
+    def has_patterns(self) -> bool:
+        return bool(self.rank_pattern or self.alpha_pattern)
+
+    def rank_of(self, name: str, layers: int = 1) -> int:
+        """Of a module, or of a parameter that counts as so many `layers`."""
+        return number_for(name, self.rank_pattern, layers * self.rank)
+
+    def alpha_of(self, name: str, layers: int = 1) -> float:
+        return number_for(name, self.alpha_pattern, layers * self.alpha)
+
+    def scale_of(self, name: str, layers: int = 1) -> float:
+        return self._scale(self.rank_of(name, layers), self.alpha_of(name, layers))
+
+    def _scale(self, rank: int, alpha: float) -> float:
+        return alpha / (math.sqrt(rank) if self.rslora else rank)
 
     @property
     def whole(self) -> dict[str, str]:
@@ -99,16 +131,15 @@ class Lora:
     @classmethod
     def from_peft(cls, fields: Mapping[str, Any], what: str) -> "Lora":
         """Read the fields of a `peft.LoraConfig`. One that would be ignored is an error."""
-        fields = _with_fused_as_layers(fields)
         for key, value in fields.items():
             usual = (
-                value == _DEFAULTS[key] if key in _DEFAULTS else (not value and value != 0) or value is False
+                value in _DEFAULTS[key] if key in _DEFAULTS else (not value and value != 0) or value is False
             )
             private = key.startswith("_") and key != "_custom_modules"
             if not usual and key not in _UNDERSTOOD | _IMMATERIAL and not private:
                 raise UserError(
-                    f"{what} sets `{key}` to {value!r}, which crosstune can't honour. It supports plain and "
-                    f"rank-stabilised LoRA, with the fields {', '.join(sorted(_UNDERSTOOD))}."
+                    f"{what} sets `{key}` to {value!r}, which crosstune can't honour. It has the default and "
+                    f"the gaussian start, and the fields {', '.join(sorted(_UNDERSTOOD))}."
                 )
 
         def patterns(key: str) -> Patterns:
@@ -146,6 +177,10 @@ class Lora:
             excluded=patterns("exclude_modules"),
             saved=tuple(patterns("modules_to_save")),
             token_ids=tuple(ids),  # Stored rows are in this order.
+            dora=bool(fields.get("use_dora")),
+            gaussian=fields.get("init_lora_weights") == "gaussian",
+            rank_pattern=checked_numbers("rank_pattern", fields.get("rank_pattern"), int),
+            alpha_pattern=checked_numbers("alpha_pattern", fields.get("alpha_pattern"), float),
         )
 
     @classmethod
@@ -186,14 +221,11 @@ class Lora:
 
         selection = Selection(self.rank, self.targets, self.parameters, self.excluded, modules, saved)
         if self.stored:
-            targets, ranks = selection.held(self.stored.shapes)
+            targets, bare = self.held(selection, self.stored.shapes)
             targets |= selection.named()  # One that the adapter lacks is a sign of another base model.
         else:
-            targets, ranks = selection.held(self.resumed) if self.resumed else selection.asked()
-        if not targets and not ranks:
-            raise UserError(
-                "No linear layer is left for LoRA. Check `lora_target_modules` and `modules_to_save`."
-            )
+            targets, bare = self.held(selection, self.resumed) if self.resumed else selection.asked()
+        self._check_targets(targets, bare)
 
         row_modules = [name for name in vocabulary if self.token_ids and not inside(name, saved)]
         if clash := targets.intersection(row_modules):
@@ -209,20 +241,53 @@ class Lora:
             targets=tuple(sorted(targets)),
             saved=tuple(sorted(saved)),
             row_modules=tuple(row_modules[:1] if modules.tied else row_modules),
-            parameters=self.on_parameters(
-                {name: ranks[name] for name in modules.parameters if name in ranks}
-            ),
+            parameters=self.on_parameters({name: bare[name] for name in modules.parameters if name in bare}),
         )
         if unused := adapter.unused_tensors():
             raise _unusable(f"{unused[0]}, for which this model and its config have no place")
         return adapter
 
-    def on_parameters(self, ranks: Mapping[str, int]) -> tuple[ParameterLora, ...]:
-        holders = expert_lora.holders(ranks)
+    def held(self, selection: Selection, shapes: Mapping[str, Shape]) -> Targets:
+        """What has factors among these tensors."""
+        targets, bare = selection.held(shapes)
+        # A rank that a pattern set doesn't show whether alpha is doubled. A stored config would say so.
+        if patterned := [name for name in bare if number_for(name, self.rank_pattern, 0)]:
+            asked = {} if self.stored else selection.asked()[1]
+            bare |= {name: asked.get(name, 1) for name in patterned}
+        return targets, bare
+
+    def on_parameters(self, layers: Mapping[str, int]) -> tuple[ParameterLora, ...]:
+        holders = expert_lora.holders(layers)
         return tuple(
-            ParameterLora(parameter=name, holder=holders[name], rank=rank, scale=self.scale_at(rank))
-            for name, rank in ranks.items()
+            ParameterLora(
+                parameter=name,
+                holder=holders[name],
+                rank=self.rank_of(name, count),
+                alpha=self.alpha_of(name, count),
+                scale=self.scale_of(name, count),
+            )
+            for name, count in layers.items()
         )
+
+    def _check_targets(self, targets: Collection[str], bare: Collection[str]) -> None:
+        if not (names := [*targets, *bare]):
+            raise UserError(
+                "No linear layer is left for LoRA. Check `lora_target_modules` and `modules_to_save`."
+            )
+        if self.dora and bare:
+            raise UserError(
+                f"DoRA is for linear layers, here as in PEFT, and {min(bare)} is a bare parameter. Leave out "
+                "routers and experts, as with `lora_exclude_modules: [experts]`, or remove `use_dora`."
+            )
+        if self.stored:  # PEFT saves a pattern that matched nothing.
+            return
+        for key, patterns in (("rank", self.rank_pattern), ("alpha", self.alpha_pattern)):
+            for pattern in patterns:
+                if not any(matches(as_ending(pattern), name) for name in names):
+                    raise UserError(
+                        f"`lora_{key}_pattern` has {pattern!r}, which matches the end of no adapted layer's "
+                        f"name, such as {min(names)}. They end in: {', '.join(sorted(endings(names)))}."
+                    )
 
 
 @attrs.frozen(kw_only=True)
@@ -242,18 +307,29 @@ class Adapter:
     def trains_whole(self, tensor: str) -> bool:
         return inside(tensor, self.saved)
 
+    def rank_of(self, tensor: str) -> int:
+        """Of the factor that PEFT stores under this name. Experts' factors have that many rows for each."""
+        holder = tensor.removeprefix(PREFIX).rpartition(".lora_")[0]
+        return next((p.rank for p in self.parameters if p.holder == holder), self.lora.rank_of(holder))
+
     def describe(self) -> str:
         """What is adapted, for the user."""
         bare = {f"{'.'.join(each.parameter.split('.')[-2:])} (rank {each.rank})" for each in self.parameters}
-        layers = endings(list(filter(self.modules.reached, self.targets)))
-        text = f"LoRA of rank {self.lora.rank} is on {', '.join([*sorted(layers), *sorted(bare)])}."
-        return f"{text} Its dropout is on the linear layers only." if bare and self.lora.dropout else text
+        lora, reached = self.lora, list(filter(self.modules.reached, self.targets))
+        layers = ", ".join([*sorted(endings(reached)), *sorted(bare)])
+        text = f"{'DoRA' if lora.dora else 'LoRA'} of rank {lora.rank} is on {layers}."
+        forms = Counter((lora.rank_of(name), lora.alpha_of(name)) for name in reached)
+        if set(forms) - {(lora.rank, lora.alpha)}:
+            counts = (f"{n} of rank {rank} and alpha {alpha:g}" for (rank, alpha), n in sorted(forms.items()))
+            text += f" With the patterns, its layers are {', '.join(counts)}."
+        return f"{text} Its dropout is on the linear layers only." if bare and lora.dropout else text
 
     def unused_tensors(self) -> list[str]:
         """Those of a continued adapter that nothing would read."""
         modules = self.modules
         holders = [*self.targets, *(each.holder for each in self.parameters)]
         used = {f"{PREFIX}{name}.lora_{factor}.weight" for name in holders for factor in "AB"}
+        used |= {f"{PREFIX}{name}{MAGNITUDE}" for name in self.targets if self.lora.dora}
         if modules.embedding in self.row_modules:
             used |= {f"{PREFIX}{name}{ROWS}" for name in (modules.embedding, modules.output_layer)}
         # A matrix of the vocabulary that is not in `saved` supplies the token rows.
@@ -269,21 +345,28 @@ class Adapter:
     def peft_fields(self) -> dict[str, Any]:
         """The arguments of the `peft.LoraConfig` that builds this adapter."""
         lora, modules = self.lora, self.modules
-        alpha = int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha
         parameters = [each.parameter for each in self.parameters]
-        doubled = [each.parameter for each in self.parameters if each.rank > lora.rank]
-        fused = shortest(doubled, [*parameters, *self.targets])
+
+        def pattern(given: Mapping[str, float], doubled: list[str], usual: float) -> dict[str, float]:
+            """The first match wins, so the order matters."""
+            fused = map(re.escape, shortest(doubled, [*parameters, *self.targets]))
+            numbers = {**given, **dict.fromkeys(fused, 2 * usual)}
+            return {key: _whole_if_it_is(number) for key, number in numbers.items()}
+
+        ranks = [p.parameter for p in self.parameters if p.rank != lora.rank_of(p.parameter)]
+        alphas = [p.parameter for p in self.parameters if p.alpha != lora.alpha_of(p.parameter)]
         text = "|".join(map(re.escape, modules.text_parts or ()))
         only_if_needed = {
             "target_parameters": shortest(parameters, modules.tensors),
-            "rank_pattern": {re.escape(name): 2 * lora.rank for name in fused},
-            "alpha_pattern": {re.escape(name): 2 * alpha for name in fused},
+            "rank_pattern": pattern(lora.rank_pattern, ranks, lora.rank),
+            "alpha_pattern": pattern(lora.alpha_pattern, alphas, lora.alpha),
+            "use_dora": lora.dora,
             "exclude_modules": rf"(?!({text})(\.|$)).*" if self._leaves_towers else None,
         }
         return {
             "task_type": modules.head.peft_task,
             "r": lora.rank,
-            "lora_alpha": alpha,
+            "lora_alpha": _whole_if_it_is(lora.alpha),
             "lora_dropout": 0.0 if self.parameters else lora.dropout,  # PEFT would refuse any.
             "use_rslora": lora.rslora,
             "target_modules": self._target_modules(),
@@ -298,11 +381,13 @@ class Adapter:
         known = {*modules.linear, *modules.names}
         if self._leaves_towers:
             known = set(filter(modules.reached, known))
-        # PEFT would read an ending such as `down_proj` as asking for every expert too.
-        ranks = {each.parameter: each.rank for each in self.parameters}
+        # PEFT would read an ending such as `down_proj` as asking for every expert too, at the usual rank.
+        forms = {each.parameter: (each.rank, each.alpha) for each in self.parameters}
         for name, shape in modules.parameters.items():
-            if len(shape) == 3 and ranks.get(name) != self.lora.rank * len(expert_lora.layers_of(name)):
-                known.update(*expert_lora.layers_of(name))
+            layers = expert_lora.layers_of(name)
+            usual = len(layers) * self.lora.rank, len(layers) * self.lora.alpha
+            if len(shape) == 3 and forms.get(name) != usual:
+                known.update(*layers)
         return shortest(self.targets, known)
 
     @property
@@ -315,17 +400,8 @@ def holds_vocabulary(tensor: str) -> bool:
     return _VOCABULARY.fullmatch(tensor) is not None
 
 
-def _with_fused_as_layers(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """PEFT records fused experts that were asked for as layers as parameters of twice the rank and alpha."""
-    ranks, alphas = (fields.get(key) or {} for key in ("rank_pattern", "alpha_pattern"))
-    doubled = {key: 2 * fields.get("r", 8) for key in ranks if key.endswith(FUSED)}
-    targets, parameters = (fields.get(key) or () for key in ("target_modules", "target_parameters"))
-    fused = [name for name in parameters if name.endswith(FUSED)]
-    if not fused or isinstance(targets, str) or not ranks or ranks != doubled:
-        return fields
-    if alphas != dict.fromkeys(ranks, 2 * fields.get("lora_alpha", 8)):
-        return fields
-    return {**fields, "rank_pattern": {}, "alpha_pattern": {}, "target_modules": [*targets, *fused]}
+def _whole_if_it_is(number: float) -> float:
+    return int(number) if number == int(number) else number
 
 
 def _unusable(what: str) -> UserError:

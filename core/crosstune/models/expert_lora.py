@@ -27,6 +27,7 @@ class ParameterLora:
     holder: str
     """The module under whose name the adapter has the factors."""
     rank: int
+    alpha: float
     scale: float
 
 

@@ -71,10 +71,12 @@ def grown(config: Any, seed: int, name: str, old: NDArray[Any], rows: int) -> Fl
     return np.concatenate([old, old.mean(axis=0, dtype=np.float64).astype(np.float32) + noise])
 
 
-def lora_factor(seed: int, name: str, shape: Shape) -> Floats:
-    """`lora_A` [rank, inputs] or `lora_B` [outputs, rank], distributed as PEFT's are."""
+def lora_factor(seed: int, name: str, shape: Shape, deviation: float | None = None) -> Floats:
+    """`lora_A` [rank, inputs], uniform unless it has a `deviation`, or `lora_B` [outputs, rank]."""
     if ".lora_B." in name:
         return np.zeros(shape, np.float32)
+    if deviation is not None:
+        return normal(seed, name, shape, deviation)
     bound = 1 / math.sqrt(shape[1])
     return _generator(seed, name).uniform(-bound, bound, shape).astype(np.float32)
 

@@ -13,6 +13,7 @@ from crosstune.errors import UserError
 from crosstune.models.adapter import Adapter, Lora, holds_vocabulary
 from crosstune.models.differences import covering_loaded_model, covering_stored_matrices
 from crosstune.models.options import LoraOptions
+from crosstune.models.patterns import checked_numbers
 from crosstune.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,10 @@ def lora_keys(lora: Lora) -> dict[str, Any]:
         "lora_target_parameters": lora.parameters,
         "lora_exclude_modules": listed(lora.excluded),
         "use_rslora": lora.rslora,
+        "lora_rank_pattern": dict(lora.rank_pattern) or None,
+        "lora_alpha_pattern": dict(lora.alpha_pattern) or None,
+        "use_dora": lora.dora,
+        "init_lora_weights": "gaussian" if lora.gaussian else "default",
         "modules_to_save": lora.saved,
         "lora_token_rows": lora.token_ids,
     }
@@ -50,7 +55,7 @@ def plan_lora(options: LoraOptions, spec: ModelSpec, new_ids: Collection[int]) -
 
 def choose_lora(options: LoraOptions, continued: Lora | None, new_ids: Collection[int]) -> Lora | None:
     fields = attrs.fields(LoraOptions)
-    given = {f.name: value for f in fields if (value := own_value(options, f.name)) != f.default}
+    given = {f.name: value for f in fields if (value := own_value(options, f.name)) not in (f.default, {})}
     parameters = given.get("lora_target_parameters", ())
     if continued is not None:
         held = lora_keys(continued)
@@ -58,7 +63,7 @@ def choose_lora(options: LoraOptions, continued: Lora | None, new_ids: Collectio
             same = (
                 sorted(value) == sorted(held[key] or ()) if isinstance(value, tuple) else value == held[key]
             )
-            if key != "lora_dropout" and not same:
+            if key not in ("lora_dropout", "init_lora_weights") and not same:
                 raise UserError(
                     f"`model` is an adapter with {key} {held[key]}, but the config says {value}. Remove "
                     f"`{key}` to continue it, or merge it with `crosstune export` and train a new one on the "
@@ -83,6 +88,10 @@ def choose_lora(options: LoraOptions, continued: Lora | None, new_ids: Collectio
         excluded=_patterns(options.lora_exclude_modules),
         saved=options.modules_to_save,
         token_ids=tuple(sorted({*options.lora_token_rows, *new_ids})),
+        dora=given.get("use_dora", False),
+        gaussian=given.get("init_lora_weights") == "gaussian",
+        rank_pattern=checked_numbers("lora_rank_pattern", given.get("lora_rank_pattern"), int),
+        alpha_pattern=checked_numbers("lora_alpha_pattern", given.get("lora_alpha_pattern"), float),
     )
 
 

@@ -1,6 +1,6 @@
 """The config keys that say which model is trained, and how much of it."""
 
-from typing import Any
+from typing import Any, Literal
 
 from crosstune.config.schema import Options, option, options
 
@@ -50,6 +50,18 @@ class LoraOptions(Options):
     )
     lora_exclude_modules: tuple[str, ...] = option(default=(), help="Likewise: layers to leave out.")
     use_rslora: bool = option(default=False, help="Scale by alpha over the root of the rank.")
+    lora_rank_pattern: dict[str, int] | None = option(
+        default=None,
+        help="Other ranks by name ending or regular expression, as {v_proj: 32}. The first match wins.",
+        yields=True,
+    )
+    lora_alpha_pattern: dict[str, float] | None = option(
+        default=None, help="Likewise for alpha, which doesn't follow `lora_rank_pattern`.", yields=True
+    )
+    use_dora: bool = option(default=False, help="DoRA: also train the length of each row.", yields=True)
+    init_lora_weights: Literal["default", "gaussian"] = option(
+        default="default", help="How `lora_A` starts: uniform, or normal with deviation 1/rank.", yields=True
+    )
     modules_to_save: tuple[str, ...] = option(default=(), help="Modules to train whole, beside the adapter.")
     lora_token_rows: tuple[int, ...] = option(
         default=(), help="Ids of tokens whose embedding and output rows are trained. Added tokens always are."

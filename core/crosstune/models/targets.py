@@ -1,4 +1,4 @@
-"""Chooses what LoRA adapts: linear layers, and bare parameters with the rank of each."""
+"""Chooses what LoRA adapts: linear layers, and bare parameters."""
 
 import logging
 import math
@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 PREFIX = "base_model.model."
 Targets = tuple[set[str], dict[str, int]]
+"""Linear layers, and parameters with the number of layers that each counts as."""
 
 
 @attrs.frozen
@@ -43,7 +44,7 @@ class Selection:
             if unreached := endings(found.intersection(modules.linear)) - endings(targets):
                 logger.warning("Text never reaches %s, so that is not adapted.", ", ".join(sorted(unreached)))
         return set(filter(self._is_left, targets)), {
-            name: 2 * self.rank if name in as_layers and name.endswith(FUSED) else self.rank
+            name: 2 if name in as_layers and name.endswith(FUSED) else 1
             for name in by_name | as_layers
             if all(map(self._is_left, [name, name.rpartition(".")[0], *aliases(name)]))
         }
@@ -65,11 +66,11 @@ class Selection:
             is_asked |= self.patterns is None and not self.parameter_patterns
             return bool(rows(f"{module}.base_layer") or (rows(module) and is_asked))
 
-        ranks = {}
+        counts = {}
         for name, holder in holders(list(filter(has_factors, self.modules.parameters))).items():
             matrices = math.prod(self.modules.parameters[name][:-2])
-            ranks[name] = 2 * self.rank if rows(holder) == 2 * self.rank * matrices else self.rank
-        return set(filter(rows, self.modules.linear)), ranks
+            counts[name] = 2 if rows(holder) == 2 * self.rank * matrices else 1
+        return set(filter(rows, self.modules.linear)), counts
 
     def _is_asked(self, name: str) -> bool:
         return matches(self.patterns or (), name)

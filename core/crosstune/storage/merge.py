@@ -12,6 +12,7 @@ from crosstune.backend.engine import Tensor
 from crosstune.errors import UserError
 from crosstune.models import initial
 from crosstune.models.adapter import ROWS, Lora, holds_vocabulary
+from crosstune.models.dora import MAGNITUDE, row_norms
 from crosstune.models.heads import Head
 from crosstune.models.names import with_unloaded_parts
 from crosstune.models.spec import ModelSpec
@@ -31,6 +32,7 @@ class _Change:
 
     whole: str | None = None
     factors: str | None = None
+    """The module that has them."""
     rows: str | None = None
     update: Callable[[], Tensor] | None = None
     """Gives what is added to an expert."""
@@ -108,13 +110,17 @@ def _through_transformers(spec: ModelSpec, name: str) -> Iterator[tuple[str, Ten
 
 def _changes(lora: Lora) -> dict[str, _Change]:
     found: dict[str, dict[str, Any]] = {name: {"whole": stored} for name, stored in lora.whole.items()}
+    beside_a = (".lora_B.weight", MAGNITUDE) if lora.dora else (".lora_B.weight",)
     for name in lora.stored or ():
         inner = name.removeprefix(PREFIX)
         if inner.endswith(".lora_A.weight"):
-            found.setdefault(inner.replace(".lora_A.", "."), {})["factors"] = name
+            module = inner.removesuffix(".lora_A.weight")
+            found.setdefault(f"{module}.weight", {})["factors"] = module
+            if lora.dora and f"{PREFIX}{module}{MAGNITUDE}" not in (lora.stored or ()):
+                raise UserError(f"The adapter's config has `use_dora`, but {module} has no magnitude in it.")
         elif inner.endswith(ROWS):
             found.setdefault(inner.replace(ROWS, ".weight"), {})["rows"] = name
-        elif ".lora_" in inner and not inner.endswith(".lora_B.weight"):
+        elif ".lora_" in inner and not inner.endswith(beside_a):
             raise UserError(
                 f"The adapter has {name}, which crosstune can't merge. Use PEFT's merge_and_unload."
             )
@@ -161,12 +167,22 @@ def _apply(spec: ModelSpec, name: str, read_base: Any, change: _Change) -> Tenso
     if change.update:
         tensor = tensor.astype(np.float32) + change.update()
     if change.factors:
-        down, up = (
-            lora.stored[change.factors.replace("lora_A", f"lora_{x}")].astype(np.float32) for x in "AB"
-        )
-        delta = lora.scale * (up @ down)
         transposed = spec.config.model_type in ("gpt2", "openai-gpt", "imagegpt") and not _is(
             name, _OUTPUT_LAYERS
         )
-        tensor = tensor.astype(np.float32) + (delta.T if transposed else delta)
+        matrix = _adapted(lora, change.factors, tensor.T if transposed else tensor)
+        tensor = np.ascontiguousarray(matrix.T) if transposed else matrix
     return tensor
+
+
+def _adapted(lora: Lora, module: str, matrix: Tensor) -> Tensor:
+    """[outputs, inputs], in fp32."""
+    assert lora.stored is not None
+    down, up = (lora.stored[f"{PREFIX}{module}.lora_{x}.weight"].astype(np.float32) for x in "AB")
+    if len(down) != (rank := lora.rank_of(module)):
+        raise UserError(f"The adapter's config gives {module} rank {rank}, but its factors have {len(down)}.")
+    matrix = matrix.astype(np.float32) + lora.scale_of(module) * (up @ down)
+    if lora.dora:
+        magnitude = lora.stored[f"{PREFIX}{module}{MAGNITUDE}"].astype(np.float32)
+        matrix *= (magnitude / row_norms(module, matrix))[:, None]
+    return matrix

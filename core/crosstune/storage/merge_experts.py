@@ -40,14 +40,13 @@ def expert_updates(spec: ModelSpec) -> Updates | None:
             base_prefix="",
             parameters=shapes,
         )
-        _, ranks = Selection(lora.rank, lora.targets, lora.parameters, (), outline, ()).held(
-            lora.stored.shapes
-        )
-        for each in lora.on_parameters(ranks):
+        selection = Selection(lora.rank, lora.targets, lora.parameters, (), outline, ())
+        _, bare = lora.held(selection, lora.stored.shapes)
+        for each in lora.on_parameters(bare):
             if (found := _of_parameter(spec, each.parameter, each.holder, each.scale, count)) is None:
                 return None
             updates |= found
-        if not ranks:
+        if not bare:
             return None
     return updates
 

@@ -5,7 +5,7 @@ Runs that alternate, such as three recurrent layers and then one with attention,
 """
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -54,11 +54,22 @@ def patterns(kinds: Sequence[Hashable]) -> list[Pattern]:
 
 class Layers(nnx.Module):
     def __init__(self, architecture: Architecture) -> None:
-        kinds = architecture.kinds
-        self.patterns = tuple(patterns([kind.blocks for kind in kinds]))
+        self.architecture = architecture
+        self._build(patterns([kind.blocks for kind in architecture.kinds]))
+
+    def divide(self, form: Callable[[str], Hashable]) -> bool:
+        """Let layers share a run only if their names have the same `form`. True if the blocks are new."""
+        a = self.architecture
+        found = patterns([(kind.blocks, form(f"{a.layer_prefix}.{i}")) for i, kind in enumerate(a.kinds)])
+        if differs := tuple(found) != self.patterns:
+            self._build(found)
+        return differs
+
+    def _build(self, found: Sequence[Pattern]) -> None:
+        self.patterns, a = tuple(found), self.architecture
         self.runs = nnx.List(
-            Layer(Site(architecture, stack, number), kinds[stack.layers[0] or 0])
-            for number, stack in enumerate(itertools.chain(*self.patterns))
+            Layer(Site(a, stack, number), a.kinds[stack.layers[0] or 0])
+            for number, stack in enumerate(itertools.chain(*found))
         )
 
     def __call__(self, x: Array, context: Context, mode: Mode) -> Array:
