@@ -56,6 +56,11 @@ def add_adapter(
     if adapter.parameters and spec.lora.dropout:  # PEFT's config can't have any, beside experts.
         for name in adapter.targets:
             model.get_submodule(name).lora_dropout["default"] = nn.Dropout(spec.lora.dropout)
+    if spec.lora.dora:
+        from crosstune_torch.dora import Dora  # It imports PEFT, which only an adapter needs.
+
+        for name in adapter.targets:
+            model.get_submodule(name).lora_magnitude_vector["default"].__class__ = Dora
     adapted = Adapted(adapter, wrapper, tuple(n for n, p in wrapper.named_parameters() if p.requires_grad))
     for name, parameter in adapted.tensors.items():
         if not parameter.is_meta:
@@ -73,11 +78,10 @@ def _base_of(model: Any, name: str, parameter: Tensor) -> Any:
     """What `ModelSpec.adapter_tensor` needs for this tensor."""
     if not name.endswith(ADAPTER_MAGNITUDE):
         return tuple(parameter.shape) if ".lora_" in name else to_numpy(parameter)
-    from peft.utils.integrations import dequantize_module_weight
+    from crosstune_torch.dora import matrix_of
 
-    layer = model.get_submodule(name.removeprefix(ADAPTER_PREFIX).removesuffix(ADAPTER_MAGNITUDE)).base_layer
-    weight = dequantize_module_weight(layer)
-    return to_numpy(weight.T if isinstance(layer, Conv1D) else weight)
+    layer = model.get_submodule(name.removeprefix(ADAPTER_PREFIX).removesuffix(ADAPTER_MAGNITUDE))
+    return to_numpy(matrix_of(layer.base_layer))
 
 
 def merged_weights(spec: ModelSpec) -> Iterator[tuple[str, Any]]:

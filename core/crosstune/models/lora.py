@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from crosstune.config.schema import own_value
+from crosstune.config.schema import own_value, yielded_keys
 from crosstune.errors import UserError
 from crosstune.models.adapter import Adapter, Lora, holds_vocabulary
 from crosstune.models.differences import covering_loaded_model, covering_stored_matrices
@@ -45,6 +45,15 @@ def lora_keys(lora: Lora) -> dict[str, Any]:
         "modules_to_save": lora.saved,
         "lora_token_rows": lora.token_ids,
     }
+
+
+def peft_config_keys(lora: Lora, config_class: type) -> dict[str, Any]:
+    """`lora_keys`, without those that a plugin's config has taken for its own."""
+    keys = lora_keys(lora)
+    for key, default in yielded_keys(config_class).items():
+        if keys.pop(key, default) != default:
+            raise UserError(f"The PEFT config needs `{key}`, to which this trainer gives its own meaning.")
+    return keys
 
 
 def plan_lora(options: LoraOptions, spec: ModelSpec, new_ids: Collection[int]) -> Lora | None:

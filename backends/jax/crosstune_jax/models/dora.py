@@ -21,11 +21,14 @@ class Dora(nnx.Module):
         dropped = mode.dropout(x, self.factors.dropout)
         # The magnitude's gradient needs this sum, and the output is cheap to make again from it.
         direction = keep(product(dropped, matrix, mode) + self.factors.update(dropped, mode))
-        y = (direction * (self.magnitude[...] / self._norms(matrix))).astype(direction.dtype)
+        y = (direction * (self.magnitude[...] / self._norms(matrix, mode))).astype(direction.dtype)
         # Dropout is on all that DoRA changes, and leaves the base layer's own output whole.
         return y if dropped is x else y + keep(product(x - dropped, matrix, mode))
 
-    def _norms(self, matrix: Array) -> Array:
-        """They are constants to the gradient, as in the paper."""
-        a, b = self.factors.a[...], self.factors.b[...]
-        return keep(jnp.linalg.norm(jax.lax.stop_gradient(matrix + (self.factors.scale * b) @ a), axis=1))
+    def _norms(self, matrix: Array, mode: Mode) -> Array:
+        """By expanding the square, which makes nothing of W's size. They take no gradient."""
+        a, b = self.factors.a[...], self.factors.scale * self.factors.b[...]
+        matrix, a, b = jax.lax.stop_gradient((matrix, a, b))
+        own = jnp.square(matrix.astype(jnp.float32)).sum(1)
+        cross = matrix.astype(mode.dtype) @ a.astype(mode.dtype).T
+        return keep(jnp.sqrt(own + ((2 * cross + b @ (a @ a.T)) * b).sum(1)))
