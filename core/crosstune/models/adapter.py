@@ -50,7 +50,7 @@ _IMMATERIAL |= {
     "runtime_config",
     "task_type",
 }
-_DEFAULTS = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
+_CHOICES = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian")}
 _ONLY_FACTORS = (False, "gaussian", "eva", "orthogonal")
 """Initialisers that leave the base model alone, and so no longer matter once an adapter is saved."""
 _VOCABULARY = re.compile(
@@ -133,7 +133,7 @@ class Lora:
         """Read the fields of a `peft.LoraConfig`. One that would be ignored is an error."""
         for key, value in fields.items():
             usual = (
-                value in _DEFAULTS[key] if key in _DEFAULTS else (not value and value != 0) or value is False
+                value in _CHOICES[key] if key in _CHOICES else (not value and value != 0) or value is False
             )
             private = key.startswith("_") and key != "_custom_modules"
             if not usual and key not in _UNDERSTOOD | _IMMATERIAL and not private:
