@@ -34,8 +34,13 @@ class Dora(DoraLinearLayer):  # type: ignore[misc]
 
 def matrix_of(layer: nn.Module) -> Tensor:
     """[outputs, inputs]"""
-    weight: Tensor = dequantize_module_weight(layer)
-    return weight.T if isinstance(layer, Conv1D) else weight
+    weight: Any = layer.weight
+    if hasattr(weight, "quant_state"):  # PEFT's function would assign the weight, which a shard can't allow.
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(weight.data, weight.quant_state)
+    matrix: Tensor = dequantize_module_weight(layer)
+    return matrix.T if isinstance(layer, Conv1D) else matrix
 
 
 @torch.no_grad()
