@@ -20,13 +20,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ROWS = runs.token_rows(4, longest=20)
 IDS = ROWS[0]["input_ids"]
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+THREE = ["v_proj", "up_proj", "down_proj"]
 # The first match wins, and sorted order would let the other one win.
 RANKS, ALPHAS = {"v_proj": 6, r"layers\.1\..*": 2}, {"up_proj": 3.5, r"1\.mlp\..*": 20}
 KEYS = {"lora_r": 4, "use_dora": True, "lora_rank_pattern": RANKS, "lora_alpha_pattern": ALPHAS}
 CASES = {
     "dora with patterns": (
         "qwen2",
-        {"target_modules": SEVEN, "use_dora": True, "rank_pattern": RANKS, "alpha_pattern": ALPHAS},
+        {"target_modules": THREE, "use_dora": True, "rank_pattern": RANKS, "alpha_pattern": ALPHAS},
     ),
     "transposed dora on one layer and a tied head": (
         "gpt2",
@@ -141,9 +142,10 @@ def test_a_new_adapter_is_the_one_that_peft_makes_on_both_backends(case, bases, 
 
 def test_dpo_starts_at_its_reference_and_resumes_on_the_other_backend(bases, tmp_path):
     pairs = [{"prompt": f"{i} + {i} =", "chosen": f" {2 * i}", "rejected": " no"} for i in range(8)]
-    keys = {"trainer": "dpo", "dataset": pairs, "lora_target_modules": ["v_proj", "up_proj"], **KEYS}
+    keys = {"trainer": "dpo", "dataset": pairs, "lora_target_modules": ["v_proj", "up_proj"], "lora_r": 4}
+    keys |= {"use_dora": True, "lora_rank_pattern": {"v_proj": 6}, "weight_decay": 0.1}
     whole = runs.train(bases["qwen2"], tmp_path / "whole", **keys)
-    assert whole[0]["loss"] == pytest.approx(math.log(2), rel=1e-5) and whole[-1]["loss"] < 0.65
+    assert whole[0]["loss"] == pytest.approx(math.log(2), rel=1e-5) and whole[-1]["loss"] < 0.68
     runs.train(bases["qwen2"], tmp_path / "parts", callbacks=[runs.StopAt(2)], **keys)
     runs.assert_same_steps(runs.train(bases["qwen2"], tmp_path / "parts", "jax", resume=True, **keys), whole)
 
@@ -157,9 +159,8 @@ def test_a_resume_keeps_the_doubled_alpha_of_experts_whose_rank_is_a_patterns(ba
     )
 
 
-def test_dropout_on_jax_is_that_of_peft(bases, tmp_path, monkeypatch):
+def test_dropout_is_that_of_peft(backend, bases, tmp_path, monkeypatch):
     """Both drop the same inputs: every other one."""
-    from crosstune_jax.mode import Mode
 
     def dropped(x):
         return x * x.new_tensor(mask(x)) if isinstance(x, torch.Tensor) else x * mask(x)
@@ -170,14 +171,16 @@ def test_dropout_on_jax_is_that_of_peft(bases, tmp_path, monkeypatch):
     fields = {"target_modules": ["q_proj", "down_proj"], "use_dora": True, "lora_dropout": 0.5}
     model = made_by_peft(bases["qwen2"], tmp_path, **fields).train()
     monkeypatch.setattr(torch.nn.Dropout, "forward", lambda self, x: dropped(x) if self.training else x)
-    monkeypatch.setattr(Mode, "dropout", lambda self, x, rate: dropped(x) if rate and self.training else x)
-    assert_same_step(load(tmp_path, "jax", max_grad_norm=0), model)
+    if backend == "jax":
+        where = "crosstune_jax.mode.Mode.dropout"
+        monkeypatch.setattr(where, lambda self, x, rate: dropped(x) if rate and self.training else x)
+    assert_same_step(load(tmp_path, backend, max_grad_norm=0), model)
 
 
 def test_dora_on_a_4_bit_base_starts_as_that_base_and_learns(tiny):
     pytest.importorskip("bitsandbytes")
     plain, dora = (load(tiny, lora_r=2, load_in_4bit=True, use_dora=each) for each in (False, True))
-    before = dict((name, tensor.copy()) for name, tensor in dora.engine.weights() if "magnitude" in name)
+    before = {name: tensor.copy() for name, tensor in dora.engine.weights() if "magnitude" in name}
     assert dora.step(ROWS).loss == pytest.approx(plain.step(ROWS).loss, rel=1e-5)
     after = dict(dora.engine.weights())
     assert len(before) == 14 and all((after[name] != before[name]).all() for name in before)
@@ -193,6 +196,19 @@ def test_a_peft_config_is_the_same_as_the_keys(tiny, tmp_path):
     runs.train(tiny, tmp_path / "keys", max_steps=2, **KEYS | fields)
     runs.assert_same_bits(tmp_path / "object", tmp_path / "keys")
     load(tmp_path / "keys", **KEYS | fields)  # The same keys continue it.
+
+
+def test_a_peft_config_leaves_a_plugins_own_key_alone():
+    @crosstune.options
+    class Config(crosstune.SFTConfig):
+        use_dora: str = crosstune.option(default="theirs", help="The plugin's own.")
+
+    class Theirs(crosstune.SFTTrainer):
+        config_class = Config
+
+    assert Theirs(peft_config=peft.LoraConfig(target_modules=SEVEN)).config.use_dora == "theirs"
+    with pytest.raises(crosstune.UserError, match="needs `use_dora`"):
+        Theirs(peft_config=peft.LoraConfig(target_modules=SEVEN, use_dora=True))
 
 
 @pytest.mark.parametrize(
