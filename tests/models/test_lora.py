@@ -114,10 +114,8 @@ def test_a_peft_config_is_the_same_as_the_keys(tiny, tmp_path):
 @pytest.mark.parametrize(
     "field",
     [
-        {"use_dora": True},
         {"bias": "all"},
         {"init_lora_weights": False},
-        {"rank_pattern": {"q": 2}},
         {"layers_to_transform": 0},
     ],
 )

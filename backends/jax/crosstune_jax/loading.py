@@ -107,7 +107,7 @@ def fill(model: Model, spec: ModelSpec) -> Model:
         return spec.fitted(name, shapes[name], old, prefix)
 
     def adapter(name: str) -> Tensor:
-        return lora.starting_value(spec, name, shapes[name], base)
+        return lora.starting_value(model, spec, name, shapes[name], base)
 
     for weight in weights(model).values():
         weight.set_value(

@@ -27,7 +27,7 @@ FIRST_FAMILIES += ["bert", "roberta", "distilbert"]
 
 FEATURES = ["tokens", "classes", "lora", "prefix_trees", "generation", "score_logits", "balance"]
 FEATURES += ["batched_sampling", "temperature", "images", "context_parallel", "fp16", "tags"]
-FEATURES += ["rules", "lr_scales"]
+FEATURES += ["rules", "lr_scales", "dora", "lora_patterns"]
 
 KERNELS = ["blockwise", "splash", "triton", "cudnn"]
 

@@ -3,6 +3,7 @@
 from crosstune import Registry, hookimpl
 
 FEATURES = ["tokens", "classes", "lora", "4bit", "prefix_trees", "generation", "score_logits", "balance"]
+FEATURES += ["dora", "lora_patterns"]
 FEATURES += ["batched_sampling", "temperature", "images", "fp16"]
 FEATURES += ["context_parallel", "tags", "rules", "lr_scales"]
 

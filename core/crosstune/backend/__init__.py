@@ -30,6 +30,7 @@ from crosstune.layout.memory import Budget, layer_setting, plan_budget, state_by
 from crosstune.models.adapter import ROWS as ADAPTER_ROWS
 from crosstune.models.adapter import Adapter, Lora
 from crosstune.models.configs import position_offset
+from crosstune.models.dora import MAGNITUDE as ADAPTER_MAGNITUDE
 from crosstune.models.expert_lora import ParameterLora
 from crosstune.models.initial import SHARED_FAMILIES
 from crosstune.models.modules import Modules
@@ -44,6 +45,7 @@ from crosstune.sampling.passes import Pass, Visits
 from crosstune.sampling.spans import PAGE
 
 __all__ = [
+    "ADAPTER_MAGNITUDE",
     "ADAPTER_PREFIX",
     "ADAPTER_ROWS",
     "EXPERT_TOKENS",

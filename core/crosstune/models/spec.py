@@ -13,6 +13,7 @@ from crosstune.errors import UserError
 from crosstune.models import initial
 from crosstune.models.adapter import ROWS, Lora, holds_vocabulary
 from crosstune.models.configs import auto_tables
+from crosstune.models.dora import MAGNITUDE, row_norms
 from crosstune.models.heads import TOKENS, Head, head_named
 from crosstune.models.hub import download
 from crosstune.models.names import spellings
@@ -150,18 +151,27 @@ class ModelSpec:
         """Whether the tensor is of a new head or its pooler, which a pretrained body may lack."""
         return self.head.replaces(name, base_prefix) or (self.head.pools and ".pooler." in name)
 
-    def adapter_tensor(self, name: str, base: NDArray[Any] | initial.Shape) -> NDArray[np.float32]:
+    def adapter_tensor(
+        self, name: str, base: NDArray[Any] | initial.Shape, rank: int | None = None
+    ) -> NDArray[np.float32]:
         """The starting value of a tensor of the adapter, under PEFT's name for it.
 
-        `base` is a factor's shape, or the base model's values for token rows and for a saved module.
+        `base` is a factor's shape, or the base model's values for token rows, a saved module or DoRA's
+        magnitude (as [outputs, inputs]). Only experts' factors need a `rank`.
         """
         assert self.lora is not None
         stored, shape = self.lora.stored, base if isinstance(base, tuple) else base.shape
+        if name.endswith(MAGNITUDE):
+            shape = shape[:1]
         if stored is not None and stored.shapes.get(name) == shape:
             return stored[name].astype(np.float32)
         if isinstance(base, tuple):
             if stored is None:
-                return initial.lora_factor(self.seed, name, shape)
+                deviation = 1 / (rank or shape[0]) if self.lora.gaussian else None
+                return initial.lora_factor(self.seed, name, shape, deviation)
+        elif name.endswith(MAGNITUDE):
+            if stored is None:
+                return row_norms(name.removeprefix(PREFIX).removesuffix(MAGNITUDE), base)
         elif stored is not None and name.endswith(ROWS):
             return self._continued_rows(name, base.astype(np.float32))
         elif stored and name in stored and holds_vocabulary(name) and len(stored[name]) < len(base):

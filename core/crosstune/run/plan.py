@@ -109,6 +109,8 @@ class Plan:
             (True, str(self.spec.head), trainer),
             (self.recipe.objective.score_logits, "score_logits", trainer),
             (self.spec.lora, "lora", "LoRA"),
+            (self.spec.lora and self.spec.lora.dora, "dora", "DoRA"),
+            (self.spec.lora and self.spec.lora.has_patterns, "lora_patterns", "A rank or alpha pattern"),
             (config.load_in_4bit, "4bit", "`load_in_4bit`"),
             (config.precision == "fp16", "fp16", "`precision: fp16`"),
             (own_value(config, "context_parallel") > 1, "context_parallel", "`context_parallel`"),

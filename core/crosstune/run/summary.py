@@ -2,6 +2,7 @@
 
 import shlex
 
+from crosstune.config.schema import own_value
 from crosstune.models.base import BASE_CONFIG
 from crosstune.models.heads import Head
 from crosstune.monitor.scores import described
@@ -48,6 +49,8 @@ def _adapter_notes(config: TrainerConfig) -> list[str]:
             f"loads it, call `resize_token_embeddings` with the `vocab_size` in {BASE_CONFIG}, as {CARD} "
             "does."
         )
+    if own_value(config, "use_dora"):
+        notes.append("vLLM refuses DoRA: serve what `export` writes.")
     if config.model_overrides:
         notes.append(
             f"Other tools would miss `model_overrides` under an adapter. Use `export`, or load it as {CARD} "

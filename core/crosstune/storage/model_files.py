@@ -67,7 +67,8 @@ class ModelFiles:
             tensors = _with_tied_copy(weights, self.adapter)
             write_weights(folder, tensors, WEIGHTS_STEM, dtype=dtype, shard_bytes=float("inf"))
             fields = {"peft_type": "LORA", "base_model_name_or_path": self.base_name, "inference_mode": True}
-            _write_json(folder / CONFIG_FILE, fields | self.adapter.peft_fields())
+            # The order of rank and alpha patterns matters.
+            _write_json(folder / CONFIG_FILE, fields | self.adapter.peft_fields(), sort_keys=False)
             _write_json(folder / BASE_CONFIG, portable_config(config) | {DIGEST_KEY: self.base_digest})
         if self.generation_config is not None:
             _write_json(folder / "generation_config.json", self.generation_config)
@@ -102,5 +103,5 @@ def _with_tied_copy(weights: Iterable[tuple[str, Tensor]], of: Adapter) -> Itera
             yield f"{PREFIX}{of.modules.output_layer}.weight", tensor
 
 
-def _write_json(path: Path, values: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+def _write_json(path: Path, values: Mapping[str, Any], *, sort_keys: bool = True) -> None:
+    path.write_text(json.dumps(values, indent=2, sort_keys=sort_keys) + "\n", encoding="utf-8")

@@ -22,7 +22,7 @@ from crosstune.data.formats.detect import read_example
 from crosstune.errors import UserError
 from crosstune.layout.batch import Unit
 from crosstune.models.adapter import Lora
-from crosstune.models.lora import lora_keys
+from crosstune.models.lora import peft_config_keys
 from crosstune.monitor.events import EVENTS
 from crosstune.registry import all_entries
 from crosstune.registry.entries import Entry
@@ -97,7 +97,7 @@ class Trainer(ScriptMethods):
         }
         changes = {key: value for key, value in inputs.items() if value is not None}
         if described := peft_models.lora_source(config, model, peft_config):
-            changes |= lora_keys(Lora.from_peft(*described))
+            changes |= peft_config_keys(Lora.from_peft(*described), self.config_class)
         if config is None:
             announce_defaults(changes, self.config_class.foreign_keys)
         self.arguments: Any = self.config_class(**changes) if config is None else changed(config, **changes)

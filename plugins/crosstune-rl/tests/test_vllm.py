@@ -141,6 +141,8 @@ def test_tools(train, server, toy):
         ),
         ([("completions", {"choices": [{"text": "Hi"}]})], {}, "`return_token_ids`"),
         ([], {"lora_r": None}, "needs `lora_r`"),
+        ([], {"use_dora": True}, "no DoRA"),
+        ([], {"lora_rank_pattern": {"q_proj": 16}}, "rank or alpha pattern"),
     ],
 )
 def test_what_goes_wrong_is_named(train, server, faults, changes, message):

@@ -28,7 +28,10 @@ class Factors(nnx.Module):
         self.a, self.b, self.scale, self.dropout = a, b, scale, dropout
 
     def __call__(self, x: Array, mode: Mode) -> Array:
-        low = keep(product(mode.dropout(x, self.dropout), self.a[...], mode))
+        return self.update(mode.dropout(x, self.dropout), mode)
+
+    def update(self, x: Array, mode: Mode) -> Array:
+        low = keep(product(x, self.a[...], mode))
         return product(low * self.scale, self.b[...], mode)
 
 
@@ -57,18 +60,23 @@ class Linear(Block):
         self.weight = declare(Label(f"{name}.weight", stored, stack), shape)
         self.bias = declare(Label(f"{name}.bias", (None,), stack), (outputs,)) if bias else None
         self.factors: Factors | None = nnx.data(None)
+        self.dora: Callable[[Array, Array, Mode], Array] | None = nnx.data(None)
+        """In place of `factors`. It is given the matrix too, and makes the whole product."""
         self.rows: Rows | None = nnx.data(None)
 
     def __call__(self, x: Array, mode: Mode) -> Array:
         """[R, T, inputs] -> [R, T, outputs]"""
-        y = product(x, self.weight[...].T if self.transposed else self.weight[...], mode)
+        matrix = self.weight[...].T if self.transposed else self.weight[...]
+        dora = self.dora if mode.adapter else None
+        y = product(x, matrix, mode) if dora is None else dora(x, matrix, mode)
         if mode.adapter and self.rows is not None:
             y = y.at[..., jnp.array(self.rows.ids)].set(product(x, self.rows.values[...], mode))
         if self.bias is not None:
             y += self.bias[...].astype(y.dtype)
         if mode.adapter and self.factors is not None:
             y += self.factors(x, mode)
-        return keep(by_replica(y, last=TENSOR if self.axes[0] == TENSOR else None))
+        y = by_replica(y, last=TENSOR if self.axes[0] == TENSOR else None)
+        return keep(y) if dora is None else y  # DoRA keeps what it makes this from.
 
 
 class Embedding(Block):

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import urllib3
 
-from crosstune import Learner, Reply, UserError
+from crosstune import Learner, Reply, UserError, own_value
 from crosstune_rl.episodes import Respond
 
 _SETUP = (
-    "It needs `--enable-lora`, a `--max-lora-rank` of `lora_r` or more, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
+    "It needs `--enable-lora`, a high enough `--max-lora-rank`, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
     "and to see the sampler's `folder` at the same path."
 )
 
@@ -29,6 +29,11 @@ class VLLMSampler:
             raise UserError(
                 "vLLM is sent an adapter, so `sampler: vllm` needs `lora_r`, and no `modules_to_save` or new "
                 "tokens. The built-in sampler takes any model."
+            )
+        if own_value(config, "use_dora") or _scales_differ(config):
+            raise UserError(
+                "vLLM has no DoRA, and many of its versions give every layer the scale of `lora_r` and "
+                "`lora_alpha`. Remove `use_dora` and any rank or alpha pattern, or use the built-in sampler."
             )
         if "://" in (folder := folder or config.output_dir):
             raise UserError("vLLM reads adapters from a disk. Set `sampler: {name: vllm, folder: DIR}`.")
@@ -125,6 +130,14 @@ class VLLMSampler:
             said, advice = answer.data[:300].decode(errors="replace"), _SETUP if "lora" in route else ""
             raise UserError(f"{where} refused /v1/{route} with status {answer.status}: {said} {advice}")
         return answer
+
+
+def _scales_differ(config: Any) -> bool:
+    """Patterns that grow rank and alpha together, as fused experts' do, leave the scale as it is."""
+    ranks, alphas = (own_value(config, f"lora_{each}_pattern") or {} for each in ("rank", "alpha"))
+    if list(ranks) != list(alphas) or (ranks and config.use_rslora):
+        return True
+    return any(alphas[key] * config.lora_r != config.lora_alpha * rank for key, rank in ranks.items())
 
 
 def _reply(learner: Learner, token_ids: list[int], logprobs: list[float | None], **fields: Any) -> Reply:
