@@ -15,7 +15,7 @@ from crosstune.errors import UserError
 logger = logging.getLogger(__name__)
 
 _ORDER = ("args", "data_collator", "train_dataset", "eval_dataset", "processing_class")
-_OPTIMIZER = "Choose them with `optim` and `lr_scheduler_type`, for which you may register your own"
+_OPTIMIZER = "Choose them with `optim`, `lr_scales` and `lr_scheduler_type`, or register your own"
 _REFUSED = {
     "ref_model": "Leave it out: the reference is `model` as it was before training",
     "model_init": "Pass what it returns as `model`",

@@ -13,6 +13,7 @@ _SETTINGS = {key: rule.to for key, rule in RULES.items() if isinstance(rule, Ren
     "datasets": "dataset",
     "evaluation_strategy": "eval_strategy",
     "fsdp": "sharding",
+    "optimizer": "optim",
     "per_device_train_batch_size": "batch_size",
     "save_directory": "output_dir",
     "test_split_size": "eval_dataset",

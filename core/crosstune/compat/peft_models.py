@@ -59,6 +59,6 @@ def _check_is_new(model: Any) -> None:
     for key, value in parameters.items():
         if value.requires_grad != (name in key.split(".")):
             raise UserError(
-                f"{key} is {'trainable' if value.requires_grad else 'frozen'}, but a run trains all of the "
-                "adapter and nothing else. Say what to train with `target_modules` and `modules_to_save`."
+                f"{key} is {'trainable' if value.requires_grad else 'frozen'}, but `requires_grad` isn't "
+                "read. Say what to train with `target_modules`, `modules_to_save` and `freeze`."
             )

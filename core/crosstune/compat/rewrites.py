@@ -7,14 +7,15 @@ from typing import Any, Literal
 
 from crosstune.compat.data import datasets
 from crosstune.compat.rules import is_off
-from crosstune.compat.spellings import JAX_PLATFORMS
+from crosstune.compat.spellings import JAX_PLATFORMS, is_a_plugins_optimizer, respelled
 from crosstune.compat.table import EASYDEL, TRL_SCRIPT_KEYS
 from crosstune.compat.translation import Translation
 from crosstune.config.values import convert
 from crosstune.errors import UserError
 
 PEFT_DEFAULTS = {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
-_LORA_KEYS = (*PEFT_DEFAULTS, "lora_target_modules", "modules_to_save", "use_rslora")
+_LORA_KEYS = [*PEFT_DEFAULTS, "lora_target_modules", "lora_target_parameters", "modules_to_save"]
+_LORA_KEYS += ["use_rslora", "use_dora", "init_lora_weights", "lora_rank_pattern", "lora_alpha_pattern"]
 _Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 _HALF_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
 
@@ -84,6 +85,17 @@ def _schedule(draft: Translation) -> None:
         settings["min_lr_rate"] = convert("min_lr", settings.pop("min_lr"), float) / peak
     if settings:
         ours["lr_scheduler_type"] = (dict(name) if isinstance(name, Mapping) else {"name": name}) | settings
+
+
+def _optimizer(draft: Translation) -> None:
+    if (name := draft.get("optimizer", str)) is None:
+        return
+    if name in ("adafactor", "muon") and not is_a_plugins_optimizer(name):
+        raise UserError(
+            f"EasyDeL's `optimizer: {name}` takes steps of another size than ours at the same rate. To use "
+            f"ours, write `optim: {name}`, and choose `learning_rate` anew."
+        )
+    draft.put("optim", respelled("optim", name), "optimizer")
 
 
 def _precision(draft: Translation) -> None:
@@ -176,5 +188,5 @@ def _environment(draft: Translation) -> None:
         draft.notices.append(f"`env` has set {', '.join(variables)}.")
 
 
-REWRITES = [_cadence, datasets, _lora, _schedule, _precision, _tokenizer, _sharding, _loggers, _easydel]
-REWRITES += [_environment]
+REWRITES = [_cadence, datasets, _lora, _schedule, _optimizer, _precision, _tokenizer, _sharding, _loggers]
+REWRITES += [_easydel, _environment]

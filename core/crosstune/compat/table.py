@@ -18,7 +18,7 @@ _COLUMNS = Ignored("the trainer reads the columns it needs, and lists the rest")
 _DEPENDENT = Ignored("it only tunes a feature that is off")
 _SAMPLING = Ignored("`sample_prompts` get greedy replies at each evaluation")
 _ON_CPU = Ignored("to stay on the CPU, set CUDA_VISIBLE_DEVICES= or JAX_PLATFORMS=cpu")
-_OPTIMIZER = Refused("AdamW takes `adam_beta1`, `adam_beta2` and `adam_epsilon`; a plugin can add others.")
+_OPTIMIZER = Refused("Use `adam_beta1`, `adam_beta2`, `adam_epsilon` and `lr_scales`, or a plugin's `optim`.")
 _FSDP = "For several GPUs, set `devices` and, to shard the model, `sharding: fsdp`."
 
 TRANSFORMERS: dict[str, Rule] = {
@@ -93,6 +93,8 @@ TRL: dict[str, Rule] = {
     "max_seq_length": Renamed("max_length"),
     "dataset_streaming": Renamed("streaming"),
     "lora_modules_to_save": Renamed("modules_to_save"),
+    "rank_pattern": Renamed("lora_rank_pattern"),
+    "alpha_pattern": Renamed("lora_alpha_pattern"),
     "num_processes": Renamed("devices"),
     "truncation_mode": Renamed("truncation_side", {"keep_start": "right", "keep_end": "left"}),
     **each("dataset_name dataset_config dataset_train_split", Rewritten("`dataset: {path, name, split}`")),
@@ -126,7 +128,7 @@ TRL: dict[str, Rule] = {
     "loss_weights": Refused("It belongs to `trainer: dpo`.", (None,)),
     "f_divergence_type": Refused("", ("reverse_kl",)),
     **each("ld_alpha rpo_alpha", Refused("", (None,))),
-    **each("use_weighting sync_ref_model reference_free use_dora", Refused()),
+    **each("use_weighting sync_ref_model reference_free", Refused()),
     **each("max_prompt_length max_completion_length", Refused("`max_length` bounds the two together.")),
     "model_revision": Refused("Download that revision, and give its folder as `model`.", ("main",)),
     "dataset_kwargs": Refused("Tokenised rows are detected; see `add_special_tokens` and `append_eos`."),
@@ -141,7 +143,7 @@ EASYDEL: dict[str, Rule] = {
     "max_training_steps": Renamed("max_steps"),
     "evaluation_steps": Renamed("eval_steps"),
     "log_steps": Renamed("logging_steps"),
-    "optimizer": Renamed("optim"),
+    "optimizer": Rewritten("`optim`; `adafactor` and `muon` are errors, as ours size steps otherwise"),
     "scheduler": Renamed("lr_scheduler_type"),
     "clip_grad": Renamed("max_grad_norm"),
     "resume_if_possible": Renamed("resume"),
@@ -199,7 +201,7 @@ EASYDEL: dict[str, Rule] = {
     **each("extra_optimizer_kwargs tx_mu_dtype", _OPTIMIZER),
     "custom_scheduler": Refused("Register it as a `scheduler`, and name it in `lr_scheduler_type`."),
     "loss_config": Refused("A trainer's `loss` method defines the loss."),
-    "frozen_parameters": Refused("To train part of a model, use `lora_r` and `modules_to_save`."),
+    "frozen_parameters": Refused("Use `freeze`, whose patterns are searched in transformers' names."),
     "ids_to_pop_from_dataset": Refused("`columns` and `dataset_text_field` choose what is read."),
     "step_start_point": Refused("`resume` continues from a checkpoint."),
     **each("per_epoch_training_steps training_time_limit", Refused("`max_steps` bounds a run.")),

@@ -14,7 +14,7 @@ from crosstune.compat.spellings import NULL_IS_UNSET, plain_value, respelled
 from crosstune.compat.table import EASYDEL, RULES
 from crosstune.compat.translation import Translation
 from crosstune.config.mistakes import Mistakes
-from crosstune.config.schema import Options
+from crosstune.config.schema import Options, yielded_keys
 from crosstune.config.typos import refuse_unknown
 from crosstune.config.values import convert
 from crosstune.console import show_messages
@@ -35,7 +35,10 @@ class AcceptsForeignKeys(Options):
 
     @classmethod
     def _translated(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return translate(given, attrs.fields_dict(cls), cls.foreign_keys)
+        taken = yielded_keys(cls)  # What a plugin means by these is its own affair.
+        shared = {key: value for key, value in given.items() if key not in taken}
+        translated = translate(shared, attrs.fields_dict(cls), cls.foreign_keys)
+        return translated | {key: value for key, value in given.items() if key in taken}
 
 
 def translate(given: Mapping[str, Any], own_keys: Collection[str], own: ForeignKeys) -> dict[str, Any]:
