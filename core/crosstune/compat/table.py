@@ -6,7 +6,7 @@ A key that a trainer's config class declares itself is never looked up here.
 from crosstune.compat.rules import Ignored, Refused, Renamed, Rewritten, Rule, each
 
 _LOADING = Ignored("data is tokenised once, cached and prefetched")
-_PADDING = Ignored("no padding is computed, and samples never see each other")
+_PADDING = Ignored("samples run end to end, unpadded, and never see each other")
 _MEMORY = Ignored("`micro_batch_tokens` and `gradient_checkpointing` bound memory")
 _KERNELS = Ignored("each backend chooses its own kernels")
 _DEVICES = Ignored("`devices`, `sharding` and `mesh` lay out the run")
@@ -123,7 +123,9 @@ TRL: dict[str, Rule] = {
     ),
     **each("f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps", _DEPENDENT),
     **each("beta label_smoothing", Refused("It belongs to `trainer: dpo`.", (None,))),
-    "loss_type": Refused("For a preference loss, set `trainer: dpo`.", ("nll", "chunked_nll")),
+    "loss_type": Refused(
+        "Set `trainer: dpo`, or `trainer: dft` of crosstune-extras.", ("nll", "chunked_nll")
+    ),
     "reward_funcs": Refused("It belongs to `trainer: grpo`. To only score replies, use `eval_reward_funcs`."),
     "loss_weights": Refused("It belongs to `trainer: dpo`.", (None,)),
     "f_divergence_type": Refused("", ("reverse_kl",)),

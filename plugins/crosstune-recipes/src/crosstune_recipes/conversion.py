@@ -26,11 +26,16 @@ class Conversion:
     """Where the config trains the same weights on the same objective, but not to the same numbers."""
     problems: list[str] = attrs.field(factory=list)
     """Mistakes in the recipe, and whatever would change what is learned and has no equivalent."""
+    commands: list[str] = attrs.field(factory=list)
+    """To run before training."""
     sections: "list[Keys]" = attrs.field(factory=list)
 
     def put(self, **values: Any) -> None:
         """None leaves a key to its default."""
         self.config |= {key: value for key, value in values.items() if value is not None}
+
+    def drop(self, key: str, why: str) -> None:
+        self.dropped.setdefault(why, []).append(key)
 
     def differs(self, difference: str) -> None:
         if difference not in self.differences:
@@ -78,7 +83,7 @@ class Keys:
 
     def drop(self, table: Table) -> None:
         for key, why in self._take(table):
-            self.result.dropped.setdefault(why, []).append(self._prefix + key)
+            self.result.drop(self._prefix + key, why)
 
     def note(self, table: Table) -> None:
         """Keys that make a difference, if they are on."""
@@ -112,7 +117,7 @@ class Keys:
     def report_unread(self) -> None:
         for key in self._unread:
             if self.peek(key) is None:
-                self.result.dropped.setdefault("Empty", []).append(self._prefix + key)
+                self.result.drop(self._prefix + key, "Empty")
             else:  # Its value isn't shown, since it may be a password.
                 self.result.problems.append(
                     f"`{self._prefix}{key}` is no key that the converter knows in such a recipe, so it may "
@@ -131,4 +136,4 @@ class Keys:
             if self.peek(key):
                 yield key, text
             else:
-                self.result.dropped.setdefault("Off", []).append(self._prefix + key)
+                self.result.drop(self._prefix + key, "Off")

@@ -21,7 +21,7 @@ _TRL_KEYS = {"dataset_name", "datasets", "use_peft"}
 def convert(path: Path) -> Conversion:
     values = read_mapping(path)
     if "base_model" not in values and _TRL_KEYS & values.keys():
-        raise UserError(f"{path} has TRL's keys, which `crosstune train` reads as they are.")
+        raise UserError(f"{path} has TRL's keys, which `crosstune train` reads itself.")
     for tool, marks, convert_keys in _TOOLS:
         if marks <= values.keys():
             result = Conversion(tool)
@@ -39,7 +39,7 @@ def _check(result: Conversion) -> None:
     config = result.config
     name = config.get("trainer", "sft")
     if not Registry.exists("trainer", name):
-        plugin = {"grpo": "rl", "neftune": "extras"}.get(name, "preference")
+        plugin = {"grpo": "rl", "neftune": "extras", "dft": "extras"}.get(name, "preference")
         result.problems.append(f"It needs `trainer: {name}`: pip install ./plugins/crosstune-{plugin}")
         return
     try:

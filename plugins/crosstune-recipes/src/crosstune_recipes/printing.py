@@ -26,6 +26,7 @@ class _Representer(SafeRepresenter):
 def as_yaml(result: Conversion, source: str) -> str:
     lines = _comment(f"Converted from {source}, a recipe for {result.tool}.")
     lines += _list("LEFT OUT, so this config learns something else than the recipe:", result.problems)
+    lines += [f"# Run this first: {_printable(command)}" for command in result.commands]
     lines += _list(f"Where this differs from {result.tool}:", result.differences)
     lines.append("")
     for key in dict.fromkeys([*(key for key in _FIRST if key in result.config), *result.config]):
@@ -52,9 +53,12 @@ def _list(title: str, items: list[str]) -> list[str]:
     return [f"# {title}", *(line for item in items for line in _comment(item, "- "))] if items else []
 
 
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
 def _comment(text: str, bullet: str = "") -> list[str]:
-    printable = "".join(each if each.isprintable() else " " for each in text)
     first, later = f"# {bullet}", "# " + " " * len(bullet)
     return textwrap.wrap(
-        printable, _WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False
+        _printable(text), _WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False
     )

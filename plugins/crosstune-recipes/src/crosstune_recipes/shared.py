@@ -1,14 +1,17 @@
 """What the tools have in common, mostly by way of transformers' Trainer."""
 
+import os
 import re
+import shlex
 from typing import Any, Literal
 
 from crosstune_recipes.conversion import Conversion, Keys
+from crosstune_recipes.optimizers import OPTIMIZERS
 
 KERNELS = "Each backend chooses its own kernels"
 MEMORY = "`micro_batch_tokens` and `gradient_checkpointing: auto` bound memory"
 LOADING = "Data is tokenised once, cached and prefetched"
-PADDING = "No padding is computed, and samples never see each other"
+PADDING = "Samples run end to end, unpadded, and never see each other"
 DEVICES = "`devices`, `sharding` and `mesh` lay out the run"
 LOGGING = "metrics.jsonl gets the same fields in every run"
 EVALUATION = "An evaluation gives the loss over every row"
@@ -17,10 +20,8 @@ LOGGERS = "The loggers are tensorboard, wandb and mlflow, with fewer options"
 TUNES = "It only tunes a feature that isn't used"
 TOKEN = "The hub's token comes from HF_TOKEN or `hf auth login`"
 
-ONLY_ADAMW = "AdamW is the only optimiser."
-ONLY_LORA = "The adapters are plain and rank-stabilised LoRA."
-NO_FREEZING = "Weights can't be frozen by pattern or by layer. `lora_r` with `modules_to_save` trains a part."
-ONE_RATE = "All weights have one learning rate."
+ONLY_LORA = "The adapters are LoRA, rank-stabilised LoRA and DoRA, with PEFT's default or gaussian start."
+SOME_LAYERS = "Remove it, and choose the layers with a regular expression in `lora_target_modules`."
 NO_LOSS = "There is no such loss. A plugin's trainer can add one."
 NO_QUANTISED = "GPTQ, AWQ and AQLM weights can't be loaded. Use the original model, with `load_in_4bit`."
 NO_8BIT = "there are no 8-bit base weights, so they stay unquantised. `load_in_4bit` saves memory."
@@ -44,17 +45,11 @@ TRAINER_DROPPED = {
     "use_swanlab swanlab_* use_trackio trackio_*": LOGGERS,
 }
 TRAINER_LACKING = {
-    "optim_args optim_target_modules": ONLY_ADAMW,
-    "loraplus_lr_ratio": ONE_RATE,
+    "optim_args optim_target_modules": OPTIMIZERS,
     "label_smoothing_factor": NO_LOSS,
     "dataloader_drop_last": "An epoch's last step is short, and no row is dropped.",
     "hub_revision": "The output is pushed to the main branch.",
 }
-
-_ADAMW = re.compile(
-    r"(paged_|ao_)?adamw(_(torch|hf|apex|bnb|fused|xla|npu|32bit))*(?P<state>_(8bit|4bit|fp8))?"
-)
-_SCHEDULES = Literal["linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr"]
 
 
 def model(keys: Keys, key: str) -> None:
@@ -66,30 +61,17 @@ def model(keys: Keys, key: str) -> None:
         keys.refuse(key, f"By its name, this model is quantised. {NO_QUANTISED}")
 
 
-def optimizer(keys: Keys, key: str) -> None:
-    found = _ADAMW.fullmatch(keys.get(key, str, "adamw"))
-    if not found:
-        keys.refuse(key, ONLY_ADAMW)
-    elif found["state"]:
-        keys.result.differs(
-            f"{keys.quote(key)} becomes plain AdamW, whose state is fp32 and takes more memory."
-        )
-    elif found[1]:
-        keys.result.differs(f"{keys.quote(key)} becomes plain AdamW, whose state stays on the device.")
-    keys.result.put(weight_decay=keys.get("weight_decay", float) or None)
-    keys.copy(adam_beta1=float, adam_beta2=float, adam_epsilon=float, max_grad_norm=float, seed=int)
-
-
-def schedule(keys: Keys, key: str, default: str, warmup: float | None) -> None:
-    result = keys.result
-    name, settings = keys.get(key, _SCHEDULES, default), keys.get("lr_scheduler_kwargs", dict[str, float], {})
-    if "min_lr" in settings and (peak := result.config.get("learning_rate")):
-        settings["min_lr_rate"] = settings.pop("min_lr") / peak
-    result.put(lr_scheduler_type={"name": name, **settings} if settings else name)
-    if warmup and name == "constant":
-        result.dropped["As in transformers, the schedule `constant` has no warm-up"] = ["warmup_*"]
-    elif warmup:
-        result.put(warmup_steps=warmup)
+def revision(keys: Keys, key: str, model_key: str) -> None:
+    """Runs once the model is known. A config names no revision, so it names a folder that holds this one."""
+    result, name, commit = keys.result, keys.peek(model_key), keys.get(key, str, "main")
+    if commit == "main" or os.path.exists(str(name)):
+        return
+    if result.config["model"] != name:
+        keys.refuse(key, "Download that revision, and name its folder in the adapter's config.")
+        return
+    folder = "./" + re.sub(r"[^\w.-]", "-", f"{name.rpartition('/')[2]}-{commit}")
+    result.put(model=folder)
+    result.commands.append(shlex.join(["hf", "download", name, "--revision", commit, "--local-dir", folder]))
 
 
 def length(keys: Keys, key: str, epochs: float) -> None:
@@ -97,7 +79,7 @@ def length(keys: Keys, key: str, epochs: float) -> None:
     if steps > 0:
         keys.result.put(max_steps=steps)
         if keys.peek(key) is not None:
-            keys.result.dropped["`max_steps` gives the length"] = [key]
+            keys.result.drop(key, "`max_steps` gives the length")
     else:
         keys.result.put(num_train_epochs=epochs)
 
@@ -141,11 +123,9 @@ def early_stopping(keys: Keys, key: str) -> None:
             keys.refuse(key, "It compares evaluations, and the recipe has none.")
 
 
-def resume(keys: Keys, *names: str) -> None:
-    for key in names:
-        keys.lack(
-            {key: "Its checkpoints can't be resumed. To start from one's weights, give it as the model."}
-        )
+def resume(keys: Keys) -> None:
+    why = "Its checkpoints can't be resumed. To start from one's weights, give it as the model."
+    keys.lack({"resume_from_checkpoint": why})
 
 
 def sharding(keys: Keys, wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """The transforms that give rows as the other tools would. A row without their columns passes unchanged."""
 
+import json
 import string
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -54,6 +55,8 @@ class AlpacaPrompt:
     """For rows with no column `system`."""
     columns: dict[str, str] = attrs.field(factory=dict)
     """The file's names for `instruction`, `input`, `output` and `system`."""
+    output_prefix: str = ""
+    """What each completion starts with."""
 
     def __attrs_post_init__(self) -> None:
         for text in filter(None, (self.format, self.no_input_format, self.system_format)):
@@ -75,10 +78,12 @@ class AlpacaPrompt:
             elif "output" not in cells:
                 yield RowError(f"The row has an instruction, but no `{names['output']}`.")
             else:
-                yield {"prompt": self._prompt(cells), "completion": cells["output"]}
+                output = f"{self.output_prefix}{cells['output']}" if self.output_prefix else cells["output"]
+                yield {"prompt": self._prompt(cells), "completion": output}
 
     def fingerprint_parts(self) -> list[Any]:
-        return [attrs.asdict(self)]
+        # An empty prefix is left out, so that runs from before it existed still resume.
+        return [{key: value for key, value in attrs.asdict(self).items() if value or key != "output_prefix"}]
 
     def _prompt(self, cells: Row) -> str:
         has_input = bool(cells.get("input"))
@@ -122,6 +127,40 @@ class MapMessages:
         turn = {({"from": "role"} | self.keys).get(key, key): item for key, item in value.items()}
         role = str(turn.get("role"))
         return turn | {"role": self.roles[role]} if role in self.roles else turn
+
+
+@attrs.frozen
+class TypedParts:
+    """Reads the `messages` of LLaMA-Factory's second trainer, whose parts have a `type` and a `value`."""
+
+    def __call__(self, rows: Iterator[Row]) -> Iterator[Row | RowError]:
+        for row in rows:
+            try:
+                yield row | {"messages": list(map(_untyped, row["messages"]))} if row.get("messages") else row
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                yield RowError(f"`messages` doesn't have LLaMA-Factory's typed parts: {error!r}.")
+
+    def fingerprint_parts(self) -> list[Any]:
+        return []
+
+
+def _untyped(message: Row) -> Row:
+    turn = {key: value for key, value in message.items() if key != "loss_weight"}
+    if message["role"] == "assistant" and message.get("loss_weight") is not None:
+        turn["weight"] = message["loss_weight"]
+    if isinstance(message["content"], str):
+        return turn
+    turn["content"] = []
+    for part in message["content"]:
+        kind, value = part["type"], part["value"]
+        if kind == "reasoning":
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + value
+        elif kind == "tool_call":
+            turn.setdefault("tool_calls", []).append(json.loads(value))
+        else:
+            kind = kind.removesuffix("_url")
+            turn["content"].append({"type": kind, kind: value})
+    return turn
 
 
 @attrs.frozen

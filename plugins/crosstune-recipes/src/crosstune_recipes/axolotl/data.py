@@ -15,6 +15,16 @@ from crosstune_recipes.transforms import STYLES
 _FORMATS = ("json", "csv", "parquet", "arrow", "text")
 _FILE = re.compile(r"^[/.~]|://|\.(jsonl?|csv|parquet|arrow|txt|gz|bz2|xz|zst)$")
 _OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
+_ALPACAS: dict[str, dict[str, Any]] = {
+    "alpaca": {},
+    "gpteacher": {"columns": {"output": "response"}},
+    "oasst": {"columns": {"instruction": "INSTRUCTION", "output": "RESPONSE"}},
+    "jeopardy": {
+        "columns": {"instruction": "question", "input": "category", "output": "answer"},
+        "output_prefix": "what is ",
+    },
+}
+"""The types that have Alpaca's prompt, as options of `alpaca_prompt`."""
 _PAIR_PROMPTS = {
     "intel": "question",
     "prompt_pairs": "prompt",
@@ -85,6 +95,10 @@ def _entries(keys: Keys) -> list[dict[str, Any]]:
     files, reader = keys.get("data_files", list[str] | str, []), keys.get("ds_type", str)
     shards = keys.get("shards", int, 1)
     weight = 1 / shards if shards > 1 else None
+    if weight:
+        keys.result.differs(
+            f"{keys.quote('shards')} becomes a `weight`: as many rows, but not the same ones."
+        )
     if not path:
         keys.refuse("path", "A dataset needs one.")
     is_local = bool(path in _FORMATS or os.path.exists(path) or _FILE.search(path))
@@ -114,9 +128,10 @@ def _supervised(keys: Keys, source: Source, kind: Any) -> None:
     name, _, style = str(kind).partition(":")
     if isinstance(kind, dict):
         _own_prompt(keys.section("type"), source)
-    elif name == "alpaca" and (style or "instruct") in STYLES:
-        source.reads = "instruction"
-        source.transform = {"name": "alpaca_prompt", "style": style} if style else "alpaca_prompt"
+    elif name in _ALPACAS and (style or "instruct") in STYLES:
+        options = _ALPACAS[name] | ({"style": style} if style else {})
+        source.reads = options.get("columns", {}).get("instruction", "instruction")
+        source.transform = {"name": "alpaca_prompt", **options} if options else "alpaca_prompt"
     elif kind == "chat_template":
         _chat(keys, source)
         keys.result.differs(
@@ -129,8 +144,8 @@ def _supervised(keys: Keys, source: Source, kind: Any) -> None:
             "The pieces of a text over `max_length` overlap by one token, so no target is lost."
         )
     elif kind is not None:  # With no type, rows are tokens already.
-        _refuse_type(keys, "chat_template, alpaca, completion, pretrain and a format of your own")
-    if name == "alpaca" or isinstance(kind, dict):
+        _refuse_type(keys, f"chat_template, {', '.join(_ALPACAS)}, completion, pretrain and your own format")
+    if name in _ALPACAS or isinstance(kind, dict):
         keys.result.differs(shared.SEAM)
 
 

@@ -1,35 +1,30 @@
 """Converts a recipe of Axolotl's, and writes out its defaults where ours are others."""
 
-import re
 from typing import Any, Literal
 
-from crosstune_recipes import shared
-from crosstune_recipes.axolotl import tables
+from crosstune_recipes import optimizers, shared
+from crosstune_recipes.axolotl import tables, weights
 from crosstune_recipes.axolotl.data import convert_data
 from crosstune_recipes.axolotl.objectives import convert_objective
 from crosstune_recipes.conversion import Conversion, Keys
-
-_TEXT_MODEL = re.compile(r"\^?(model\.language_model|lm_head|embed_tokens)(\.\*)?")
 
 
 def convert(keys: Keys, result: Conversion) -> None:
     convert_objective(keys, result)
     _model(keys, result)
     convert_data(keys, result)
-    _adapter(keys, result)
-    _freezing(keys, result)
+    weights.adapter(keys, result)
+    weights.freezing(keys, result)
+    shared.revision(keys, "revision_of_model", "base_model")
     _steps(keys, result)
     _devices(keys, result)
     _output(keys, result)
     _loggers(keys, result)
     for plugin in keys.names("plugins"):
-        if plugin.rpartition(".")[2] in tables.HARMLESS_PLUGINS:
-            result.dropped.setdefault("It changes only speed or reports", []).append(
-                plugin.rpartition(".")[2]
-            )
+        if (name := plugin.rpartition(".")[2]) in tables.HARMLESS_PLUGINS:
+            result.drop(name, "It changes only speed or reports")
         else:
             result.problems.append(f"The plugin {plugin} runs only in Axolotl.")
-    keys.require("peft_init_lora_weights", True, why="LoRA starts as PEFT's does by default.")
     keys.lack({**tables.LACKING, **shared.TRAINER_LACKING})
     keys.note(tables.DIFFERENT)
     keys.drop({**tables.DROPPED, **shared.TRAINER_DROPPED})
@@ -53,63 +48,6 @@ def _model(keys: Keys, result: Conversion) -> None:
     result.put(special_tokens=special or None, added_tokens=tokens)
 
 
-def _adapter(keys: Keys, result: Conversion) -> None:
-    kind = keys.get("adapter", Literal["lora", "qlora"])
-    if keys.get("load_in_4bit", bool):
-        result.put(load_in_4bit=True)
-        result.differs(shared.NO_DOUBLE_QUANT)
-    if kind is None:
-        return
-    if folder := keys.get("lora_model_dir", str):  # The adapter has its own settings, and names its base.
-        result.put(model=folder)
-        return
-    if keys.peek("lora_r") is None:
-        keys.refuse("adapter", "It needs `lora_r`.")
-    keys.copy(lora_r=int, lora_alpha=int | float)
-    result.put(
-        lora_dropout=keys.get("lora_dropout", float) or None,
-        use_rslora=keys.get("peft_use_rslora", bool) or None,
-        modules_to_save=keys.names("lora_modules_to_save") or None,
-        lora_token_rows=keys.get("peft_trainable_token_indices", list[int]),
-    )
-    modules, parameters = (
-        keys.get("lora_target_modules", list[str] | str, []),
-        keys.names("lora_target_parameters"),
-    )
-    modules = [modules] if isinstance(modules, str) else modules
-    if keys.get("lora_target_linear", bool) or modules == ["all-linear"]:
-        shared.lora_targets(result, None)
-        if {"embed_tokens", "lm_head"} & set(modules):
-            keys.refuse(
-                "lora_target_modules", "Beside all linear layers, use `lora_modules_to_save` for these."
-            )
-    elif modules or parameters:
-        shared.lora_targets(result, modules)
-    else:
-        result.differs(
-            "With no target modules, LoRA adapts every linear layer, not PEFT's few for the family."
-        )
-    result.put(lora_target_parameters=parameters or None)
-
-
-def _freezing(keys: Keys, result: Conversion) -> None:
-    unfrozen, has_adapter = keys.names("unfrozen_parameters"), keys.peek("adapter") is not None
-    parts = {found and found[1] for found in map(_TEXT_MODEL.fullmatch, unfrozen)}
-    is_text_model = parts - {"embed_tokens"} == {"model.language_model", "lm_head"}
-    if unfrozen and not is_text_model:
-        keys.refuse("unfrozen_parameters", shared.NO_FREEZING)
-    elif unfrozen and has_adapter:
-        result.differs("`unfrozen_parameters` is taken to freeze the image tower. Only the adapter trains.")
-    if keys.get("freeze_mm_modules", bool) or is_text_model:
-        result.put(freeze_projector=True)
-    elif keys.peek("processor_type") and has_adapter:
-        result.differs(
-            "LoRA leaves the image tower alone, whatever the targets. `freeze_vision: false` adapts it."
-        )
-    elif keys.peek("processor_type"):
-        result.put(freeze_vision=False)
-
-
 def _steps(keys: Keys, result: Conversion) -> None:
     per_device, accumulation = (
         keys.get("micro_batch_size", int, 1),
@@ -125,15 +63,29 @@ def _steps(keys: Keys, result: Conversion) -> None:
     if keys.peek("learning_rate") is None:
         keys.refuse("learning_rate", "Axolotl needs it, so it has no default to carry over.")
     keys.copy(learning_rate=float)
+    _schedule(keys, result)
+    optimizers.optimizer(keys, "optimizer")
+    weights.rates(keys, result)
+    shared.neftune(keys)
+
+
+def _schedule(keys: Keys, result: Conversion) -> None:
     warmup = keys.get("warmup_steps", int | float, keys.get("warmup_ratio", float))
     if warmup is None:
+        warmup = 0.03
         result.differs("The default warm-up is 3% of the run. Axolotl also caps it at 100 steps.")
-    shared.schedule(keys, "lr_scheduler", "cosine", 0.03 if warmup is None else warmup)
-    floor = keys.get("cosine_min_lr_ratio", float)
-    if floor and result.config["lr_scheduler_type"] == "cosine":
+    optimizers.schedule(keys, "lr_scheduler", "cosine", warmup)
+    if result.config["lr_scheduler_type"] != "cosine":
+        keys.drop({"lr_quadratic_warmup cosine_min_lr_ratio": "It is for the cosine schedule"})
+    elif keys.get("lr_quadratic_warmup", bool):
+        keys.drop({"cosine_min_lr_ratio": "Axolotl doesn't use it with a quadratic warm-up"})
+        if warmup >= 1:
+            keys.refuse("lr_quadratic_warmup", "Give its length as `warmup_ratio`, and not in steps.")
+        else:
+            result.config.pop("warmup_steps", None)
+            result.put(lr_scheduler_type={"name": "cosine_after_square", "warmup": warmup})
+    elif floor := keys.get("cosine_min_lr_ratio", float):
         result.put(lr_scheduler_type={"name": "cosine_with_min_lr", "min_lr_rate": floor})
-    shared.optimizer(keys, "optimizer")
-    shared.neftune(keys)
 
 
 def _devices(keys: Keys, result: Conversion) -> None:
@@ -171,7 +123,7 @@ def _output(keys: Keys, result: Conversion) -> None:
     if "early_stopping_patience" in result.config:
         result.put(load_best_model_at_end=True)
     result.put(resume=keys.get("auto_resume_from_checkpoints", bool) or None)
-    shared.resume(keys, "resume_from_checkpoint")
+    shared.resume(keys)
 
 
 def _loggers(keys: Keys, result: Conversion) -> None:

@@ -1,6 +1,6 @@
 """Axolotl's keys that have no counterpart: those that don't matter, make a difference, or can't be done."""
 
-from crosstune_recipes import shared
+from crosstune_recipes import optimizers, shared
 
 DROPPED = {
     "attn_implementation *_attention flash_* flex_attn_* sdpa_varlen fused_attn_kernel "
@@ -30,7 +30,8 @@ DROPPED = {
     "lisa_step_interval lisa_layers_attribute relora_* eaft_* loraplus_lr_embedding dion_* qgalore_* "
     "jagged_restart_*_steps gptq_* torchdistx_path fp8_* peft_layers_pattern": shared.TUNES,
     "lora_r lora_alpha lora_dropout lora_target_modules lora_target_linear lora_target_parameters "
-    "lora_model_dir lora_modules_to_save peft_use_rslora": "No new adapter is made",
+    "lora_model_dir lora_modules_to_save peft_use_rslora peft_use_dora peft_init_lora_weights "
+    "lora_*_pattern": "No new adapter is made",
     "strict adam_eps eta_min full_finetune torch_dtype base_model_ignore_patterns "
     "max_packed_sequence_len": "Axolotl doesn't use it either",
 }
@@ -49,15 +50,14 @@ LACKING = {
     "qat quantization use_onebitllms nvfp4_merge_aware*": "There is no quantisation-aware training.",
     "llmcompressor": "There is no training that keeps a model sparse.",
     "gptq": shared.NO_QUANTISED,
-    "lisa_n_layers peft_layers_to_transform": shared.NO_FREEZING,
-    "peft_use_dora peft relora relora_steps lora_*_pattern peft_layer_replication": shared.ONLY_LORA,
-    "embedding_lr embedding_lr_scale lr_groups": shared.ONE_RATE,
-    "adam_beta3 adam_epsilon2": shared.ONLY_ADAMW,
-    "lr_quadratic_warmup cosine_constant_lr_ratio jagged_restart_steps lr_div_factor": (
-        "The warm-up is linear, and the schedules are constant, linear and cosine. A plugin can add one."
+    "lisa_n_layers": "The layers that train are the same in every step. `freeze` chooses them.",
+    "peft_layers_to_transform": shared.SOME_LAYERS,
+    "peft relora relora_steps peft_layer_replication": shared.ONLY_LORA,
+    "adam_beta3 adam_epsilon2": optimizers.OPTIMIZERS,
+    "cosine_constant_lr_ratio jagged_restart_steps lr_div_factor": (
+        "The schedules are constant, linear and cosine. A plugin can add one."
     ),
     "use_eaft diffusion ebft process_reward_model kd_* dpo_use_weighting trainer_cls": shared.NO_LOSS,
-    "revision_of_model": "Download that revision, and give its folder as the model.",
     "min_sample_len": "Rows aren't filtered by their length in tokens.",
     "added_tokens_overrides fix_untrained_tokens shrink_embeddings": "The vocabulary can only be added to.",
     "default_system_message": "Put the system prompt in the data, or in `chat_template`.",

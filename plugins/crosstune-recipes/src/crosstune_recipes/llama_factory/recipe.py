@@ -3,10 +3,11 @@
 from typing import Any, Literal
 
 from crosstune import UserError
-from crosstune_recipes import shared
+from crosstune_recipes import optimizers, shared
 from crosstune_recipes.conversion import Conversion, Keys
 from crosstune_recipes.llama_factory import tables
 from crosstune_recipes.llama_factory.data import convert_data
+from crosstune_recipes.llama_factory.freezing import train_some_layers
 
 _TRAINERS = {"sft": None, "pt": "lm", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 _LOGGERS = ("tensorboard", "wandb", "mlflow")
@@ -22,12 +23,12 @@ def convert(keys: Keys, result: Conversion) -> None:
     _model(keys, result)
     convert_data(keys, result)
     _adapter(keys, result)
+    shared.revision(keys, "model_revision", "model_name_or_path")
     _quantisation(keys, result)
     _steps(keys, result)
     _devices(keys, result)
     _output(keys, result)
-    keys.require("model_revision", "main", why="Download that revision, and give its folder as the model.")
-    keys.require("ignore_pad_token_for_loss", True, why="No padding is computed, so none can be learned.")
+    keys.require("ignore_pad_token_for_loss", True, why="Padding is never learned.")
     keys.lack({**tables.LACKING, **shared.TRAINER_LACKING})
     keys.note(tables.DIFFERENT)
     keys.drop({**tables.DROPPED, **shared.TRAINER_DROPPED})
@@ -55,7 +56,9 @@ def _objective(keys: Keys, result: Conversion) -> None:
             "stage", f"The stages that convert are {', '.join(_TRAINERS)}. For RL, see `trainer: grpo`."
         )
     result.put(trainer=_TRAINERS.get(stage))
-    if stage == "dpo":
+    if stage == "sft" and keys.get("use_dft_loss", bool):
+        result.put(trainer="dft")
+    elif stage == "dpo":
         pair_loss(keys, result)
     elif stage == "rm":
         result.put(disable_dropout=False)
@@ -81,8 +84,12 @@ def _model(keys: Keys, result: Conversion) -> None:
 
 def _adapter(keys: Keys, result: Conversion) -> None:
     kind, adapters = keys.get("finetuning_type", str, "lora"), keys.names("adapter_name_or_path")
-    if kind not in ("lora", "full"):
-        keys.refuse("finetuning_type", shared.NO_FREEZING if kind == "freeze" else shared.ONLY_LORA)
+    if kind == "freeze":
+        train_some_layers(keys, spread=keys.get("use_llama_pro", bool, False))
+        if result.config.get("freeze_projector") is False:
+            keys.refuse("freeze_multi_modal_projector", "Remove it, and exempt the projector in `freeze`.")
+    elif kind not in ("lora", "full"):
+        keys.refuse("finetuning_type", shared.ONLY_LORA)
     elif len(adapters) > 1 or (adapters and keys.get("create_new_adapter", bool)):
         keys.refuse(
             "adapter_name_or_path", "Merge with `crosstune export` first, and give the result as the model."
@@ -96,6 +103,7 @@ def _adapter(keys: Keys, result: Conversion) -> None:
             lora_alpha=keys.get("lora_alpha", int, 2 * rank),
             lora_dropout=keys.get("lora_dropout", float) or None,
             use_rslora=keys.get("use_rslora", bool) or None,
+            use_dora=keys.get("use_dora", bool) or None,
             modules_to_save=keys.names("additional_target") or None,
         )
         shared.lora_targets(result, None if targets in ([], ["all"]) else targets)
@@ -122,8 +130,12 @@ def _steps(keys: Keys, result: Conversion) -> None:
     shared.length(keys, "num_train_epochs", 3.0)
     result.put(learning_rate=keys.get("learning_rate", float, 5e-5))
     steps, ratio = keys.get("warmup_steps", int | float), keys.get("warmup_ratio", float)
-    shared.schedule(keys, "lr_scheduler_type", "linear", steps or ratio)
-    shared.optimizer(keys, "optim")
+    optimizers.schedule(keys, "lr_scheduler_type", "linear", steps or ratio)
+    optimizers.optimizer(keys, "optim")
+    if optimizers.lora_plus(keys):
+        keys.drop({"use_muon": "LLaMA-Factory doesn't use it with LoRA+"})
+    elif keys.get("use_muon", bool):
+        optimizers.muon(result)
     shared.neftune(keys)
 
 
@@ -146,9 +158,9 @@ def _output(keys: Keys, result: Conversion) -> None:
     keys.copy(push_to_hub=bool, hub_model_id=str, hub_private_repo=bool)
     shared.cadence(keys, eval_steps=None, save_steps=None)
     shared.early_stopping(keys, "early_stopping_steps")
-    shared.resume(keys, "resume_from_checkpoint")
+    shared.resume(keys)
     loggers = keys.names("report_to")
     result.put(report_to=[name for name in loggers if name in _LOGGERS] or None)
     for name in loggers:
         if name not in (*_LOGGERS, "none"):
-            result.dropped.setdefault(shared.LOGGERS, []).append(f"report_to: {name}")
+            result.drop(f"report_to: {name}", shared.LOGGERS)

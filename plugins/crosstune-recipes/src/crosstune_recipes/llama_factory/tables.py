@@ -1,6 +1,6 @@
 """LLaMA-Factory's keys with no counterpart: those that don't matter, make a difference, or can't be done."""
 
-from crosstune_recipes import shared
+from crosstune_recipes import optimizers, shared
 
 DROPPED = {
     "flash_attn enable_liger_kernel use_unsloth use_v1_kernels *_fusion moe_grouped_gemm upcast_* "
@@ -23,7 +23,7 @@ DROPPED = {
     "freeze_extra_modules asft_alpha eaft_alpha ppo_* reward_model* kt_* fp8_* loraplus_lr_embedding "
     "pref_beta pref_loss pref_ftx simpo_gamma kto_*_weight dpo_label_smoothing quantization_method "
     "quantization_type double_quantization interleave_probs": shared.TUNES,
-    "lora_rank lora_alpha lora_dropout lora_target additional_target use_rslora "
+    "lora_rank lora_alpha lora_dropout lora_target additional_target use_rslora use_dora "
     "create_new_adapter": "No new LoRA adapter is made",
 }
 
@@ -36,9 +36,10 @@ DIFFERENT = {
 }
 
 LACKING = {
-    "use_galore use_apollo use_badam use_adam_mini use_muon": shared.ONLY_ADAMW,
-    "use_dora pissa_init kt_use_lora_experts": shared.ONLY_LORA,
-    "use_llama_pro freeze_language_model": shared.NO_FREEZING,
+    "use_galore use_apollo use_badam use_adam_mini": optimizers.OPTIMIZERS,
+    "pissa_init kt_use_lora_experts": shared.ONLY_LORA,
+    "use_llama_pro": shared.SOME_LAYERS,
+    "freeze_language_model": "Remove it, and name the text model's tensors in `freeze`.",
     "use_dft_loss use_asft_loss use_eaft_loss pref_bco_weight": shared.NO_LOSS,
     "mixture_of_depths shift_attn": "The model's layers are run as they are.",
     "rope_scaling": "Give the model's own RoPE settings in `model_overrides`.",

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from crosstune import UserError
-from crosstune_recipes import shared
+from crosstune_recipes import optimizers, shared
 from crosstune_recipes.conversion import Conversion, Keys
 from crosstune_recipes.files import read_mapping
+from crosstune_recipes.llama_factory.freezing import train_some_layers
 from crosstune_recipes.llama_factory.recipe import pair_loss
 from crosstune_recipes.sources import Source, entry, put_sources
 
@@ -18,10 +19,6 @@ _DROPPED = {
     "save_ckpt_as_hf": shared.SAVING,
     "sample_backend max_new_tokens": "It is for serving",
     "pref_beta pref_loss pref_ftx simpo_gamma dpo_label_smoothing": shared.TUNES,
-}
-_LACKING = {
-    "optim_config": shared.ONLY_ADAMW,
-    "lr_scheduler_config": "Remove it, and set `lr_scheduler_type` in the converted config.",
 }
 
 
@@ -36,8 +33,8 @@ def convert(keys: Keys, result: Conversion) -> None:
     _devices(keys, result)
     keys.copy(output_dir=str, logging_steps=int, save_steps=int, save_total_limit=int)
     result.put(save_steps="epoch" if keys.get("save_epochs", float) else None)
-    shared.resume(keys, "resume_from_checkpoint")
-    keys.lack(_LACKING)
+    shared.resume(keys)
+    keys.lack({"lr_scheduler_config": "Remove it, and set `lr_scheduler_type` in the converted config."})
     keys.drop(_DROPPED)
 
 
@@ -56,12 +53,14 @@ def _sources(keys: Keys, key: str) -> list[Source]:
 
 def _source(keys: Keys, recipe: Keys) -> Source:
     result, converter = keys.result, keys.get("converter", Literal["alpaca", "sharegpt", "pair"])
-    if keys.peek("converter") is None:
-        keys.refuse("converter", "Without one, rows have LLaMA-Factory's own typed parts, which aren't read.")
-    elif converter == "alpaca":
+    if converter == "alpaca":
         result.differs("A blank line joins an instruction and its input. In LLaMA-Factory, nothing does.")
     elif converter == "pair":
         pair_loss(recipe, result)
+    else:
+        result.differs(
+            "A chat is one sample. LLaMA-Factory makes one of each reply, so its epochs are longer."
+        )
     if (size := keys.get("size", int)) is not None:
         result.differs(f"{keys.quote('size')} takes the first rows, not a random draw with repeats.")
     split = keys.get("split", str, "train")
@@ -72,7 +71,20 @@ def _source(keys: Keys, recipe: Keys) -> Source:
         "max_rows": size,
         "weight": keys.get("weight", float),
     }
-    return Source([entry(keys.get("path", str, ""), **details)])
+    source = Source([entry(keys.get("path", str, ""), **details)])
+    if converter is None:
+        source.reads, source.transform = "messages", "typed_parts"
+        _images(recipe, result)
+    return source
+
+
+def _images(keys: Keys, result: Conversion) -> None:
+    """For rows that may have some."""
+    result.put(image_folder=".")
+    if keys.peek("peft_config") is None:
+        result.put(freeze_vision=False)
+    else:
+        result.differs("If the model has an image tower, it is left alone. See `freeze_vision`.")
 
 
 def _adapter(keys: Keys, result: Conversion) -> None:
@@ -82,13 +94,17 @@ def _adapter(keys: Keys, result: Conversion) -> None:
             lora_alpha=keys.get("lora_alpha", int, 16),
             lora_dropout=keys.get("lora_dropout", float, 0.05),
             use_rslora=keys.get("use_rslora", bool) or None,
+            use_dora=keys.get("use_dora", bool) or None,
             modules_to_save=keys.names("modules_to_save") or None,
         )
         targets = keys.names("target_modules")
         shared.lora_targets(result, None if targets in ([], ["all"]) else targets)
-        keys.lack({"use_dora": shared.ONLY_LORA, "adapter_name_or_path": "Give the adapter as the model."})
+        keys.lack({"adapter_name_or_path": "Give the adapter as the model."})
+    elif kind == "freeze":
+        train_some_layers(keys)
+        keys.drop({"cast_trainable_params_to_fp32": "Trained weights are always fp32"})
     elif kind is not None:
-        keys.refuse("name", shared.NO_FREEZING if kind == "freeze" else shared.ONLY_LORA)
+        keys.refuse("name", shared.ONLY_LORA)
         keys.drop({"*": shared.TUNES})
 
 
@@ -110,6 +126,22 @@ def _steps(keys: Keys, result: Conversion) -> None:
     )
     result.differs("Biases and norms never decay. In LLaMA-Factory they do.")
     keys.copy(max_grad_norm=float, seed=int)
+    if keys.peek("optim_config"):
+        _muon(keys.section("optim_config"), result)
+
+
+def _muon(keys: Keys, result: Conversion) -> None:
+    if keys.get("name", str) != "muon":
+        keys.refuse("name", optimizers.OPTIMIZERS)
+    elif "lora_r" in result.config:
+        keys.refuse("name", "LLaMA-Factory gives an adapter AdamW in any case. Remove `optim_config`.")
+    beta1, beta2 = keys.get("adamw_betas", tuple[float, float], (0.9, 0.95))
+    result.put(weight_decay=keys.get("wd", float, 0.1), adam_beta1=beta1, adam_beta2=beta2)
+    result.put(adam_epsilon=keys.get("adamw_eps", float))
+    for key, ours in {"momentum": 0.95, "nesterov": True, "ns_steps": 5}.items():
+        keys.require(key, ours, why="Muon has Nesterov's momentum of 0.95, and five iterations.")
+    keys.drop({"lr": "LLaMA-Factory replaces it with `learning_rate`"})
+    optimizers.muon(result)
 
 
 def _devices(keys: Keys, result: Conversion) -> None:
