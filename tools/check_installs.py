@@ -5,9 +5,9 @@
 Wheels are built from the working tree, and the git URL names the last commit. Each install has an environment
 of its own, which borrows from this one the packages that crosstune and the plugin declare, and no others.
 
-The example is what the plugin's README runs after `cd plugins/NAME/example`. A tiny random model stands in for
-each one that it names, with the real tokenizer, which is downloaded. crosstune-gguf's example needs llama.cpp's
-converter on the PATH.
+The example is what the plugin's README runs after `cd plugins/NAME/example`. A tiny random model stands in
+for each one that it names, with the real tokenizer, which is downloaded. crosstune-gguf's example needs
+llama.cpp's converter on the PATH.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Which weights train, at what rates and with which optimiser, and rows that need a transform of their own."""
+"""Which weights train, at what rates and with which optimiser, and rows that need a transform."""
 
 import json
 import math
