@@ -4,8 +4,8 @@
 
 Every YAML file under `examples/` counts, unless it is no supervised, preference or GRPO recipe by the rules
 in `left_out`, which read only the file. A recipe converts if the command succeeds without `--partial`, and
-what it prints passes the checks that `crosstune train` makes before it loads a model or data. Nothing is
-downloaded.
+what it prints passes the checks that `crosstune train` makes before it loads a model or data. Only a
+model's config.json may be downloaded, to count its layers.
 """
 
 import argparse
@@ -38,9 +38,8 @@ def refusal(recipe: Path) -> str | None:
             command([str(recipe)])
     except UserError as error:
         return str(error)
-    with (
-        tempfile.TemporaryDirectory() as folder
-    ):  # A fault from here on is the converter's, and stops the count.
+    # A fault from here on is the converter's, and stops the count.
+    with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "converted.yaml")).write_text(printed.getvalue(), "utf-8")
         check_config(make_trainer(config, {}, needs_backend=False).config)
     return None
