@@ -38,7 +38,7 @@ NOT_RUN = {
 }
 """A command or a config that has one of these -> why."""
 
-BRIEF = {"max_steps": 1, "max_completion_length": 2, "eval_max_new_tokens": 2, "sample_max_new_tokens": 2}
+BRIEF = {"max_steps": 1, "eval_max_new_tokens": 2, "sample_max_new_tokens": 2}
 ROWS = [row | {"label": True, "score": 4, "city": "Lima"} for row in tiny_rows(10)]
 SUMS = [{"question": f"{n} + 1?", "answer": str(n + 1), "label": True, "score": 4} for n in range(20)]
 FILES = {
@@ -90,8 +90,9 @@ def clone(own_registry, tiny, tmp_path, monkeypatch):  # noqa: F811
         configs = "".join(file.read_text("utf-8") for file in folder.glob("*.yaml"))
         for name in {MODEL, *re.findall(r"^model: (\S+/\S+)", configs, re.MULTILINE)}:
             shutil.copytree(tiny, folder / name)  # A folder comes before a repository of the same name.
-    for name, rows in FILES.items():
-        runs.write_jsonl(Path(name), rows)
+        for name, rows in FILES.items():
+            if not (folder / name).exists():
+                runs.write_jsonl(folder / name, rows)
     Path("poems.txt").write_text("the pale moon rises.\n")
     Path("shop.py").write_text(
         'def stock(item: str) -> int:\n    """Counts.\n\n    Args:\n        item: A name.\n    """'
@@ -105,7 +106,7 @@ def run_command(line, cli, monkeypatch):
     elif program == "crosstune":
         arguments, file = (arguments[:-2], arguments[-1]) if ">" in arguments else (arguments, None)
         if arguments[0] == "train" and not is_short(arguments[1]):
-            arguments += ["--max-steps", "1"]
+            arguments += ["--max-steps", "1", "--sample-max-new-tokens", "2"]
         elif arguments[0] in ("generate", "chat", "evaluate"):
             arguments += ["--eval-max-new-tokens" if arguments[0] == "evaluate" else "--max-new-tokens", "2"]
         monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
@@ -123,7 +124,7 @@ def run_config(code):
     config = {"model": MODEL, "dataset": "gsm8k.jsonl"} | parse_yaml(code)
     for text, keys in CONTEXT.items():
         config |= keys if text in code else {}
-    config |= {key: value for key, value in BRIEF.items() if key != "max_completion_length"}
+    config |= BRIEF
     if "reward_funcs" in config:
         config["max_completion_length"] = 2
     crosstune.train(config, output_dir="fragment", overwrite_output_dir=True)
@@ -144,7 +145,8 @@ def test_a_page_runs(page, clone, trained, cli, monkeypatch):
             for line in filter(is_run, code.replace("\\\n", "").splitlines()):
                 run_command(line, cli, monkeypatch)
         elif language == "python":
-            exec(compile(code, page, "exec"), names)
+            code = re.sub(r"max_new_tokens=\d+", "max_new_tokens=2", code)
+            exec(code.replace(".sample(rows)", ".sample(rows, max_new_tokens=2)"), names)
         elif is_run(code):
             run_config(code)
     if page == "README.md":
