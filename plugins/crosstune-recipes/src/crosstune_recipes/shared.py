@@ -129,14 +129,10 @@ def resume(keys: Keys) -> None:
 
 
 def sharding(keys: Keys, wanted: bool) -> None:
-    """Runs after `load_in_4bit` is decided."""
     keys.note(
         {"deepspeed": "the file isn't read. `sharding` takes ZeRO's place; any optimiser in it is lost."}
     )
-    if wanted and keys.result.config.get("load_in_4bit"):
-        keys.result.put(sharding="none")
-        keys.result.differs("4-bit weights can't be sharded, so each device must hold the whole model.")
-    elif wanted:
+    if wanted:
         keys.result.put(sharding="fsdp")
 
 
