@@ -35,6 +35,7 @@ _INSTEAD = {
     "additional_target": "`modules_to_save`",
     "peft_use_rslora": "`use_rslora`",
     "peft_use_dora": "`use_dora`",
+    "use_mora": "plain LoRA, as there is no MoRA",
     "peft_init_lora_weights": "`init_lora_weights`",
     "loraplus_lr_ratio": "`lr_scales`, as {lora_B: RATIO}",
     "embedding_lr embedding_lr_scale lr_groups": "`lr_scales`, as {embed_tokens: FACTOR}",
