@@ -1,6 +1,6 @@
 """Installs each plugin from a wheel and from a git URL, and runs its example outside the checkout.
 
-    python tools/check_installs.py [--ways wheel git] [PLUGIN_FOLDER ...]
+    python tools/check_installs.py [--only wheel|git] [PLUGIN_FOLDER ...]
 
 Wheels are built from the working tree, and the git URL names the last commit. Each install has an environment
 of its own, which borrows from this one the packages that crosstune and the plugin declare, and no others.
@@ -72,7 +72,8 @@ def borrow(requirements: Iterable[Requirement], folder: Path) -> None:
 def requirement(folder: Path, way: str, wheels: Path) -> str:
     name = project(folder)["name"]
     if way == "git":
-        url = f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD').strip()}"
+        here = ROOT.as_uri().replace("file://", "file://localhost")  # An older pip wants a host.
+        url = f"git+{here}@{run('git', 'rev-parse', 'HEAD').strip()}"
         url += "" if folder == ROOT else f"#subdirectory={folder.relative_to(ROOT).as_posix()}"
     else:
         if not (wheels / name).exists():
@@ -137,11 +138,11 @@ def main() -> None:
     )
     everyone = sorted(file.parent for file in ROOT.glob("plugins/*/pyproject.toml"))
     parser.add_argument("plugins", nargs="*", type=Path, default=everyone)
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--only", choices=WAYS)
     given, failures = parser.parse_args(), 0
     with tempfile.TemporaryDirectory() as wheels:
         for plugin in given.plugins:
-            for way in given.ways:
+            for way in [given.only] if given.only else WAYS:
                 try:
                     check(plugin.resolve(), way, Path(wheels))
                     print(f"{plugin.name}, from {way}: ok", flush=True)
