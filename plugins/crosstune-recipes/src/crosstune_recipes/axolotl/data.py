@@ -130,7 +130,7 @@ def _supervised(keys: Keys, source: Source, kind: Any) -> None:
         _own_prompt(keys.section("type"), source)
     elif name in _ALPACAS and (style or "instruct") in STYLES:
         options = _ALPACAS[name] | ({"style": style} if style else {})
-        source.reads = options.get("columns", {}).get("instruction", "instruction")
+        source.reads = _ALPACAS[name].get("columns", {}).get("instruction", "instruction")
         source.transform = {"name": "alpaca_prompt", **options} if options else "alpaca_prompt"
     elif kind == "chat_template":
         _chat(keys, source)

@@ -125,7 +125,7 @@ def _embeddings(result: Conversion) -> str:
 
 def _groups(keys: Keys, peak: float) -> dict[str, float]:
     """A group holds only matrices that are no embeddings. There the first match wins, and here the last."""
-    factors = {}
+    factors: dict[str, float] = {}
     for number, given in enumerate(keys.get("lr_groups", list[dict[Any, Any]], [])):
         group = Keys(given, keys.result, f"lr_groups[{number}].")
         group.get("name", str)
