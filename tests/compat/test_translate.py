@@ -104,6 +104,7 @@ CASES = [
     ({"use_peft": False, "lora_r": 64, "lora_modules_to_save": ["lm_head"]}, {}),
     ({"eos_token": "<e>", "pad_token": "<p>"}, {"special_tokens": {"eos_token": "<e>", "pad_token": "<p>"}}),
     ({"chat_template_path": __file__}, {"chat_template": __file__}),
+    ({"optimizer": "adamw_bnb_8bit"}, {"optim": "adamw_8bit"}),
     ({"truncation_mode": "keep_end"}, {"truncation_side": "left"}),
     (
         {"report_to": "tensorboard", "logging_dir": "logs", "use_wandb": True, "wandb_entity": "lab"},

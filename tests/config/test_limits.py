@@ -115,14 +115,16 @@ def refusal(**keys):
         ("lora_rank", "Use `lora_r`."),
         ("micro_batch_size", "Use `per_device_train_batch_size`."),
         ("bos_token", "Use `special_tokens`."),
+        ("embedding_lr", "Use `lr_scales`, as {embed_tokens: FACTOR}."),
+        ("use_mora", "Use plain LoRA, as there is no MoRA."),
         ("maxSteps", "Did you mean 'max_steps'?"),
         ("sede", "Did you mean 'seed'?"),
         ("warmup_ration", "Did you mean 'warmup_ratio'?"),
         *(
             (key, "`--help` lists the keys.")
             for key in (
-                *("adam_beta3", "adam_epsilon2", "unfrozen_parameters", "orpo_alpha", "kd_alpha", "use_mora"),
-                *("use_eaft", "eot_tokens", "skip_special_tokens", "embedding_lr", "eval_sequence_len"),
+                *("adam_beta3", "adam_epsilon2", "orpo_alpha", "kd_alpha"),
+                *("use_eaft", "eot_tokens", "skip_special_tokens", "eval_sequence_len"),
             )
         ),
     ],

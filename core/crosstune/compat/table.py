@@ -6,7 +6,7 @@ A key that a trainer's config class declares itself is never looked up here.
 from crosstune.compat.rules import Ignored, Refused, Renamed, Rewritten, Rule, each
 
 _LOADING = Ignored("data is tokenised once, cached and prefetched")
-_PADDING = Ignored("no padding is computed, and samples never see each other")
+_PADDING = Ignored("samples run end to end, unpadded, and never see each other")
 _MEMORY = Ignored("`micro_batch_tokens` and `gradient_checkpointing` bound memory")
 _KERNELS = Ignored("each backend chooses its own kernels")
 _DEVICES = Ignored("`devices`, `sharding` and `mesh` lay out the run")
@@ -18,7 +18,7 @@ _COLUMNS = Ignored("the trainer reads the columns it needs, and lists the rest")
 _DEPENDENT = Ignored("it only tunes a feature that is off")
 _SAMPLING = Ignored("`sample_prompts` get greedy replies at each evaluation")
 _ON_CPU = Ignored("to stay on the CPU, set CUDA_VISIBLE_DEVICES= or JAX_PLATFORMS=cpu")
-_OPTIMIZER = Refused("AdamW takes `adam_beta1`, `adam_beta2` and `adam_epsilon`; a plugin can add others.")
+_OPTIMIZER = Refused("Use `adam_beta1`, `adam_beta2`, `adam_epsilon` and `lr_scales`, or a plugin's `optim`.")
 _FSDP = "For several GPUs, set `devices` and, to shard the model, `sharding: fsdp`."
 
 TRANSFORMERS: dict[str, Rule] = {
@@ -93,6 +93,8 @@ TRL: dict[str, Rule] = {
     "max_seq_length": Renamed("max_length"),
     "dataset_streaming": Renamed("streaming"),
     "lora_modules_to_save": Renamed("modules_to_save"),
+    "rank_pattern": Renamed("lora_rank_pattern"),
+    "alpha_pattern": Renamed("lora_alpha_pattern"),
     "num_processes": Renamed("devices"),
     "truncation_mode": Renamed("truncation_side", {"keep_start": "right", "keep_end": "left"}),
     **each("dataset_name dataset_config dataset_train_split", Rewritten("`dataset: {path, name, split}`")),
@@ -121,12 +123,14 @@ TRL: dict[str, Rule] = {
     ),
     **each("f_alpha_divergence_coef discopop_tau ref_model_mixup_alpha ref_model_sync_steps", _DEPENDENT),
     **each("beta label_smoothing", Refused("It belongs to `trainer: dpo`.", (None,))),
-    "loss_type": Refused("For a preference loss, set `trainer: dpo`.", ("nll", "chunked_nll")),
+    "loss_type": Refused(
+        "Set `trainer: dpo`, or `trainer: dft` of crosstune-extras.", ("nll", "chunked_nll")
+    ),
     "reward_funcs": Refused("It belongs to `trainer: grpo`. To only score replies, use `eval_reward_funcs`."),
     "loss_weights": Refused("It belongs to `trainer: dpo`.", (None,)),
     "f_divergence_type": Refused("", ("reverse_kl",)),
     **each("ld_alpha rpo_alpha", Refused("", (None,))),
-    **each("use_weighting sync_ref_model reference_free use_dora", Refused()),
+    **each("use_weighting sync_ref_model reference_free", Refused()),
     **each("max_prompt_length max_completion_length", Refused("`max_length` bounds the two together.")),
     "model_revision": Refused("Download that revision, and give its folder as `model`.", ("main",)),
     "dataset_kwargs": Refused("Tokenised rows are detected; see `add_special_tokens` and `append_eos`."),
@@ -141,7 +145,7 @@ EASYDEL: dict[str, Rule] = {
     "max_training_steps": Renamed("max_steps"),
     "evaluation_steps": Renamed("eval_steps"),
     "log_steps": Renamed("logging_steps"),
-    "optimizer": Renamed("optim"),
+    "optimizer": Rewritten("`optim`; `adafactor` and `muon` are errors, as ours size steps otherwise"),
     "scheduler": Renamed("lr_scheduler_type"),
     "clip_grad": Renamed("max_grad_norm"),
     "resume_if_possible": Renamed("resume"),
@@ -199,7 +203,7 @@ EASYDEL: dict[str, Rule] = {
     **each("extra_optimizer_kwargs tx_mu_dtype", _OPTIMIZER),
     "custom_scheduler": Refused("Register it as a `scheduler`, and name it in `lr_scheduler_type`."),
     "loss_config": Refused("A trainer's `loss` method defines the loss."),
-    "frozen_parameters": Refused("To train part of a model, use `lora_r` and `modules_to_save`."),
+    "frozen_parameters": Refused("Use `freeze`, whose patterns are searched in transformers' names."),
     "ids_to_pop_from_dataset": Refused("`columns` and `dataset_text_field` choose what is read."),
     "step_start_point": Refused("`resume` continues from a checkpoint."),
     **each("per_epoch_training_steps training_time_limit", Refused("`max_steps` bounds a run.")),

@@ -46,10 +46,10 @@ LORA = {"adapter": "qlora", "lora_r": 4, "lora_alpha": 4, "lora_target_linear": 
             {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
             "`batch_size` to 8 times",
         ),
-        ({"optimizer": "paged_adamw_8bit"}, {"optim": None}, "paged_adamw_8bit` becomes plain AdamW"),
+        ({"optimizer": "paged_adamw_8bit"}, {"optim": "adamw_8bit"}, "never paged out"),
         ({"lora_r": 4, "adapter": None}, {"lora_r": None}, "No new adapter is made: lora_r"),
         (LORA, {"lora_r": 4, "lora_alpha": 4, "lora_target_modules": None, "load_in_4bit": True}, "experts"),
-        (LORA | {"fsdp": ["full_shard"]}, {"sharding": "none"}, "4-bit weights can't be sharded"),
+        (LORA | {"fsdp": ["full_shard"]}, {"sharding": "fsdp", "load_in_4bit": True}, ""),
         ({"fsdp_config": {"offload_params": False}}, {"sharding": "fsdp"}, "fsdp_config"),
         ({"lr_scheduler": "constant", "warmup_steps": 9}, {"warmup_steps": None}, "has no warm-up"),
         ({"warmup_steps": 0, "warmup_ratio": 0.1}, {"warmup_steps": None}, ""),
@@ -101,16 +101,14 @@ def test_where_data_is(convert, described, entry):
 
 
 def test_all_that_has_no_equivalent_comes_at_once(problems, convert):
-    recipe = (
-        RECIPE | LORA | {"optimizer": "lion_8bit", "peft_use_dora": True, "lora_dropuot": 0.1, "seed": "x"}
-    )
-    recipe |= {"unfrozen_parameters": ["a"], "datasets": [{"path": "a", "type": "jeopardy"}], "adam_beta1": 2}
+    recipe = RECIPE | LORA | {"optimizer": "lion_8bit", "relora": True, "lora_dropuot": 0.1, "seed": "x"}
+    recipe |= {"unfrozen_parameters": ["a"], "datasets": [{"path": "a", "type": "quiz"}], "adam_beta1": 2}
     named = {problem.split("`")[1].partition(":")[0] for problem in problems(recipe)}
     assert named == {
-        *("optimizer", "peft_use_dora", "lora_dropuot", "seed", "unfrozen_parameters", "datasets[0].type"),
+        *("optimizer", "relora", "lora_dropuot", "seed", "unfrozen_parameters", "datasets[0].type"),
         "adam_beta1",
     }
-    assert "LEFT OUT" in (comments := convert(recipe, "--partial")[1]) and "peft_use_dora" in comments
+    assert "LEFT OUT" in (comments := convert(recipe, "--partial")[1]) and "relora" in comments
 
 
 def test_simpo_with_its_default_likelihood_term_is_refused(problems, convert):

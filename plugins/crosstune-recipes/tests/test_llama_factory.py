@@ -91,9 +91,9 @@ def test_keys(convert, theirs, ours):
 
 
 def test_all_that_has_no_equivalent_comes_at_once(problems):
-    found = problems(RECIPE | {"dataset": "heard,absent", "use_galore": True, "finetuning_type": "freeze"})
+    found = problems(RECIPE | {"dataset": "heard,absent", "use_galore": True, "finetuning_type": "oft"})
     assert len(found) == 4
-    for cause in ("audios", "doesn't describe 'absent'", "use_galore", "frozen"):
+    for cause in ("audios", "doesn't describe 'absent'", "use_galore", "DoRA"):
         assert any(cause in problem for problem in found)
 
 
@@ -138,4 +138,4 @@ def test_the_second_trainer_has_other_defaults(convert, problems):
         "precision": "bf16",
     }
     assert expected.items() <= config.items() and "per_device_train_batch_size" not in config
-    assert "peft_config.name: freeze" in problems(recipe | {"peft_config": {"name": "freeze"}})[0]
+    assert "peft_config.name: oft" in problems(recipe | {"peft_config": {"name": "oft"}})[0]

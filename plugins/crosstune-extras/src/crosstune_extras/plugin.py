@@ -18,3 +18,4 @@ ENTRIES = [
 def register(registry: type[Registry]) -> None:
     for category, name, backend, reference in ENTRIES:
         registry.do_register(category, f"crosstune_extras.{reference}", name, backend=backend)
+    registry.do_register("trainer", "crosstune_extras.dft:DFTTrainer", "dft", yields=True)
