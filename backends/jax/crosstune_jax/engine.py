@@ -136,7 +136,9 @@ class JaxEngine:
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         read = self.native.origin.naming.loaded(unread(weights)).__getitem__
         with memory_errors():
-            for weight in self._trained.values():
+            # A model that was made from scratch on another backend may have started from other values.
+            frozen = map(self.native.saved().__getitem__, self.native.origin.frozen_weights)
+            for weight in (*self._trained.values(), *frozen):
                 weight.set_value(to_devices(weight.label, weight.get_value(), read))
 
     def load_optimizer_state(self, state: Mapping[str, Tensor], step: int) -> None:

@@ -1,6 +1,6 @@
 """From a `ModelSpec` to a `Model`: first its shapes, which are enough for planning, then its values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 
 from crosstune import UserError
 from crosstune.backend import ModelSpec, Tensor, Vision
-from crosstune_jax import lora, towers
+from crosstune_jax import freeze, lora, towers
 from crosstune_jax.heads import HEADS
 from crosstune_jax.models.architecture import describe
 from crosstune_jax.models.blocks import named_blocks
 from crosstune_jax.models.model import Model
 from crosstune_jax.models.naming import naming_of
+from crosstune_jax.models.runs import Layers
 from crosstune_jax.sharding import AXES, make_mesh, weight_sharding
 from crosstune_jax.tensors import fetch, to_devices
 from crosstune_jax.weight import weights
@@ -46,6 +47,19 @@ def load_model(name_or_folder: str | Path, **overrides: Any) -> Model:
 
 def outline(spec: ModelSpec, vision: Vision | None = None, *, look_at_weights: bool = True) -> Model:
     """The model and its adapter with shapes for weights. Whatever can't be run is refused here."""
+    model = _outline(spec, vision, {}, look_at_weights=look_at_weights)
+    frozen = freeze.frozen_tensors(model, spec)
+    if marks := freeze.layer_marks(model, frozen):
+        model = _outline(spec, vision, marks, look_at_weights=look_at_weights)
+    model.origin.frozen_weights = tuple(
+        name for name, w in weights(model).items() if any(each in frozen for _, each in w.label.tensors())
+    )
+    return model
+
+
+def _outline(
+    spec: ModelSpec, vision: Vision | None, marks: Mapping[str, Hashable], *, look_at_weights: bool
+) -> Model:
     # A class for text alone may read an image-and-text checkpoint, and its modules have other names.
     is_text_only = (spec.architecture or "").endswith("ForCausalLM")
     model = Model(describe(spec.config.get_text_config() if is_text_only else spec.config), HEADS[spec.head])
@@ -59,7 +73,11 @@ def outline(spec: ModelSpec, vision: Vision | None = None, *, look_at_weights: b
     elif look_at_weights:
         model.origin.naming = naming_of(model.architecture, spec.stored)
         model.origin.stored = spec.stored if model.architecture.is_wrapped else {}
+    else:
+        model.origin.naming = naming_of(model.architecture, ())
     towers.attach(model, spec, vision, look_at_weights=look_at_weights)
+    for owner in _with_layers(model) if marks else ():
+        owner.layers = Layers(owner.architecture, marks)
     if spec.lora is not None:
         shapes, prefix = _shapes(model), model.architecture.prefix
         if isinstance(spec.native, Model):
@@ -118,6 +136,14 @@ def fill(model: Model, spec: ModelSpec) -> Model:
 
 def move_into(native: Model, loaded: Model) -> Model:
     """Make the user's own module the one that trains, keeping whatever they have wrapped its blocks in."""
+    for own, new in zip(_with_layers(native), _with_layers(loaded), strict=False):
+        if own.layers.patterns != new.layers.patterns:
+            if not _module_types(own.layers) <= _module_types(new.layers):
+                raise UserError(
+                    "`freeze` divides this model's layers into other runs, which would lose the modules that "
+                    "you have put in them. Give `model` by name, and add those in `adapt_model`."
+                )
+            own.layers = new.layers
     blocks = {block.name: block for block in named_blocks(loaded)}
     for block in named_blocks(native):
         if block.name in blocks:
@@ -133,6 +159,14 @@ def _renew(own: nnx.Module, new: nnx.Module) -> None:
         stays = isinstance(part, nnx.Module) and value is not None and not isinstance(part, nnx.List)
         if not name.startswith("_") and not stays:
             setattr(own, name, nnx.data(value) if isinstance(value, nnx.Module | nnx.Variable) else value)
+
+
+def _with_layers(model: Model) -> list[Any]:
+    return [model, model.image_encoder.tower] if model.image_encoder else [model]
+
+
+def _module_types(module: nnx.Module) -> set[type]:
+    return {type(node) for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module)}
 
 
 def _shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:

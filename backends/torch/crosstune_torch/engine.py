@@ -335,6 +335,8 @@ class TorchEngine:
             name = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
             if checkpoints:
                 getattr(model, f"{name}_checkpointing_enable")({"use_reentrant": False})
+                if self._task.model.freeze:  # Or the backward pass would go on through frozen first layers.
+                    model.disable_input_require_grads()
             else:
                 getattr(model, f"{name}_checkpointing_disable")()
         with ExitStack() as stack:

@@ -29,6 +29,10 @@ class Naming:
             for name, tensor in self._convert({name: whole(tensors[name]) for name in names}).items():
                 yield name, to_numpy(tensor)
 
+    def parts(self, name: str, tensor: Tensor) -> list[str]:
+        """The names of the stored tensors that hold this one."""
+        return list(self._convert({name: torch.empty(tensor.shape, device="meta")}))
+
     def loaded(
         self, like: Mapping[str, Tensor], stored: Mapping[str, Any], suffix: str = ""
     ) -> Iterator[tuple[str, Tensor]]:

@@ -13,6 +13,7 @@ from crosstune.errors import UserError
 from crosstune.models import initial
 from crosstune.models.adapter import ROWS, Lora, holds_vocabulary
 from crosstune.models.configs import auto_tables
+from crosstune.models.freeze import Freeze
 from crosstune.models.heads import TOKENS, Head, head_named
 from crosstune.models.hub import download
 from crosstune.models.names import spellings
@@ -31,6 +32,8 @@ class ModelSpec:
     native: Any = None
     """A model that the user loaded. Its own backend trains it in place; another reads `stored`."""
     lora: Lora | None = None
+    freeze: Freeze = attrs.Factory(Freeze)
+    """For an engine with the feature `freeze`: what is saved, but gets no gradient and no optimiser state."""
     dropout: bool = True
     """False if dropout is disabled. `config` says so too, but a `native` model was built before it did."""
     seed: int = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from crosstune.config.files import same_setting
+from crosstune.config.files import plain, same_setting
 from crosstune.config.schema import own_value
 from crosstune.config.secrets import shareable
 from crosstune.errors import UserError
@@ -67,7 +67,7 @@ def accepted_changes(
     """How the run differs from the checkpoint's. A difference that wasn't asked for is an error."""
     manifest, total = checkpoint.manifest, plan.total_steps or 0
     allowed = set(own_value(plan.config, "allow_changes"))
-    was, now = shareable(manifest.config), shareable(settings)
+    was, now = _later_defaults(plan) | shareable(manifest.config), shareable(settings)
     changes = [
         Change(manifest.step + 1, field.name, was[field.name], now[field.name])
         for field in attrs.fields(type(plan.config))
@@ -102,6 +102,12 @@ def accepted_changes(
         )
         changes.append(Change(manifest.step + 1, "length", manifest.total_steps, total))
     return changes
+
+
+def _later_defaults(plan: Plan) -> dict[str, Any]:
+    """Of keys that an older checkpoint lacks, and so ran without. Its tensors wouldn't show that."""
+    own = (field for field in attrs.fields(type(plan.config)) if field.metadata.get("yields"))
+    return {field.name: plain(field.default) for field in own if field.name in ("freeze", "lr_scales")}
 
 
 def correction_hint(manifest: Manifest) -> str:

@@ -25,6 +25,7 @@ from crosstune.errors import UserError
 from crosstune.layout.build import Reading
 from crosstune.models.base import BaseModel, as_checkpointed, find_model, fitted_config
 from crosstune.models.configs import has_dropout, without_dropout
+from crosstune.models.freeze import Freeze
 from crosstune.models.heads import saved_head
 from crosstune.models.lora import plan_lora
 from crosstune.models.options import ModelOptions
@@ -106,6 +107,7 @@ class Plan:
             (True, str(self.spec.head), trainer),
             (self.recipe.objective.score_logits, "score_logits", trainer),
             (self.spec.lora, "lora", "LoRA"),
+            (self.spec.freeze, "freeze", "`freeze`"),
             (config.load_in_4bit, "4bit", "`load_in_4bit`"),
             (config.precision == "fp16", "fp16", "`precision: fp16`"),
             (own_value(config, "context_parallel") > 1, "context_parallel", "`context_parallel`"),
@@ -165,7 +167,7 @@ def make_plan(
     filled = defaults.for_devices(given, devices, resumed.manifest if resumed else None)
     filled = defaults.for_model(filled, model_config, lora)
     config, recipe = configure(filled, map(view, training_rows(filled)), model_config)
-    spec = attrs.evolve(base.spec, config=model_config, lora=lora)
+    spec = attrs.evolve(base.spec, config=model_config, lora=lora, freeze=Freeze(own_value(config, "freeze")))
     if resumed:
         spec = as_checkpointed(spec, resumed.folder)
     encoder = _encoder(config, recipe, tokenizer, model_config, images, packs=feeds)
