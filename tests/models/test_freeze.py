@@ -85,7 +85,9 @@ def test_experts_go_by_their_stored_names_and_freeze_together(backend, experts):
 
     size = load(r"experts\.\d+\.down_proj").engine.footprint
     stored = runs.weights(experts).items()
-    assert size.parameters - size.trainable == sum(x.size for n, x in stored if re.search(r"\d\.down_proj", n))
+    assert size.parameters - size.trainable == sum(
+        x.size for n, x in stored if re.search(r"\d\.down_proj", n)
+    )
     with pytest.raises(UserError, match=r"experts\.0\.\w+.weight but not .* as one tensor"):
         load(r"experts\.0\.")
 

@@ -18,7 +18,6 @@ from crosstune_jax.models.architecture import describe
 from crosstune_jax.models.blocks import named_blocks
 from crosstune_jax.models.model import Model
 from crosstune_jax.models.naming import naming_of
-from crosstune_jax.models.runs import Layers
 from crosstune_jax.sharding import AXES, make_mesh, weight_sharding
 from crosstune_jax.tensors import fetch, to_devices
 from crosstune_jax.weight import weights
@@ -76,8 +75,8 @@ def _outline(
     else:
         model.origin.naming = naming_of(model.architecture, ())
     towers.attach(model, spec, vision, look_at_weights=look_at_weights)
-    for owner in _with_layers(model) if marks else ():
-        owner.layers = Layers(owner.architecture, marks)
+    for owner in _with_layers(model):
+        owner.layers.divide(marks.get)
     if spec.lora is not None:
         shapes, prefix = _shapes(model), model.architecture.prefix
         if isinstance(spec.native, Model):

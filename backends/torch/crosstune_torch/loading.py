@@ -1,10 +1,11 @@
 """Builds the transformers model that a `ModelSpec` describes."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -19,13 +20,31 @@ _HEADS = ("lm_head", "embed_out", "score", "classifier", "pre_classifier", "pool
 _FOR_IMAGES = ("vision_model", "vision_tower", "visual", "connector", "multi_modal_projector", "embed_vision")
 """These and the heads are never quantised."""
 
+Loaded = tuple[Any, list[str]]
+"""A model, and the names of the tensors that its source lacked."""
+
+
+class Prepared(NamedTuple):
+    """A model's tensors, already in the form that it is to hold them in."""
+
+    tensors: dict[str, torch.Tensor]
+    fused: bool
+    """Some are stored in parts, as transformers usually stores them."""
+
 
 def load_base(
-    spec: ModelSpec, dtype: torch.dtype, *, four_bit: torch.device | None = None
-) -> tuple[Any, list[str]]:
-    """The model in `dtype` with its new tensors in fp32, and the names of those that the source lacked."""
-    is_given = isinstance(spec.native, nn.Module)
-    model, missing = (_adopt(spec), []) if is_given else _build(spec, dtype, four_bit)
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    *,
+    four_bit: bool = False,
+    device: torch.device | None = None,
+    prepared: Prepared | None = None,
+) -> Loaded:
+    """In `dtype`, with new tensors in fp32. It is on the host, or on `device` if it has 4-bit weights."""
+    if isinstance(spec.native, nn.Module):
+        model, missing = _adopt(spec), list[str]()
+    else:
+        model, missing = _build(spec, dtype, four_bit, device or local_device(), prepared)
     for module in model.modules():
         # On such a CPU, bitsandbytes' first forward pass in eval mode would repack each weight, for good,
         # for a kernel that has no gradient.
@@ -34,20 +53,20 @@ def load_base(
     return model, missing
 
 
-def load_mapped(spec: ModelSpec, arithmetic: torch.dtype) -> tuple[Any, list[str]] | None:
-    """`load_base` in the stored dtypes, for a model that is to be sharded. None if that would alter it.
+def load_mapped(
+    spec: ModelSpec, arithmetic: torch.dtype, load: Callable[[torch.dtype], Loaded] | None = None
+) -> Loaded | None:
+    """`load_base`, or `load`, in the stored dtypes. None if that would alter it, or could overflow in fp16.
 
     A tensor that needs no cast stays mapped from its file, so the processes of a machine share one copy.
     """
-    if spec.source is None or spec.native is not None or spec.dequantizes:
-        return None
-    stored = spec.stored
+    stored, load = spec.stored, load or partial(load_base, spec)
     floats = {dtype for dtype in stored.dtypes if "F" in dtype}
     if floats == {"F32"}:
-        return load_base(spec, torch.float32)
+        return load(torch.float32)
     if floats - {"F32"} != {"BF16"}:
         return None
-    model, missing = load_base(spec, torch.bfloat16)
+    model, missing = load(torch.bfloat16)
     tensors = model.state_dict(keep_vars=True)
     # A constant that the model computes for itself, such as Gemma's embedding scale, has been rounded.
     computed = (buffer.dtype for name, buffer in model.named_buffers() if name not in tensors)
@@ -62,15 +81,17 @@ def load_mapped(spec: ModelSpec, arithmetic: torch.dtype) -> tuple[Any, list[str
     return model, missing
 
 
-def _build(spec: ModelSpec, dtype: torch.dtype, four_bit: torch.device | None) -> tuple[Any, list[str]]:
+def _build(
+    spec: ModelSpec, dtype: torch.dtype, four_bit: bool, device: torch.device, prepared: Prepared | None
+) -> Loaded:
     with torch.random.fork_rng(devices=[]), _quiet():
         torch.manual_seed(spec.seed)
-        if spec.from_scratch:
+        if spec.from_scratch and not prepared:
             model = empty_model(spec, "cpu")
             shared = spec.config.model_type in SHARED_FAMILIES
             unfit = [name for name, _ in model.named_parameters()] if shared else []
         else:
-            model, unfit = _read(spec, dtype, four_bit)
+            model, unfit = _read(spec, dtype, four_bit, device, prepared)
     parameters = dict(model.named_parameters())
     missing = []
     for name in (name for name in unfit if name in parameters):
@@ -101,15 +122,24 @@ def _plain_config(spec: ModelSpec) -> Any:
     return config
 
 
-def _read(spec: ModelSpec, dtype: torch.dtype, four_bit: torch.device | None) -> tuple[Any, list[str]]:
+def _read(
+    spec: ModelSpec, dtype: torch.dtype, four_bit: bool, device: torch.device, prepared: Prepared | None
+) -> Loaded:
     source, config, settings = spec.source, _plain_config(spec), _settings(spec)
-    if source and stays_four_bit(spec):
+    if four_bit or stays_four_bit(spec):
+        settings["device_map"] = {"": device}
+    if prepared:
+        source, settings["state_dict"] = None, prepared.tensors
+        if four_bit:
+            config.quantization_config = four_bit_config(dtype).to_dict()
+    elif source and stays_four_bit(spec):
         config.quantization_config = spec.quantization
-        settings["device_map"] = {"": local_device()}
     else:
-        settings |= _quantised(dtype, four_bit) if four_bit else {}
+        settings |= {"quantization_config": four_bit_config(dtype)} if four_bit else {}
         if source is None or spec.dequantizes:  # The core reads these, and another framework's model.
-            source, settings["state_dict"] = None, dict(_stored_as(spec, dtype))
+            if not spec.stored:
+                raise UserError(f"{source} is quantised and has no safetensors. Use the unquantised model.")
+            source, settings["state_dict"] = None, {n: stored_as(spec, n, dtype) for n in spec.stored}
     with _explaining(spec):
         loader = _auto_class(spec) if source else type(empty_model(spec, "meta"))
         model, found = loader.from_pretrained(
@@ -120,17 +150,16 @@ def _read(spec: ModelSpec, dtype: torch.dtype, four_bit: torch.device | None) ->
             output_loading_info=True,
             **settings,
         )
+    if prepared and prepared.fused:
+        model._weight_conversions = None  # It would undo only the conversions that it has had to make.
     model.name_or_path = model.config.name_or_path = spec.source or spec.config.name_or_path
     return model, sorted({*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])})
 
 
-def _stored_as(spec: ModelSpec, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-    """Matrices are cast one at a time, so that the model is never whole in fp32."""
-    if not spec.stored:
-        raise UserError(f"{spec.source} is quantised and has no safetensors. Use the unquantised model.")
-    for name, array in spec.stored.items():
-        tensor = from_numpy(array)
-        yield name, tensor.to(dtype) if tensor.is_floating_point() and tensor.ndim > 1 else tensor
+def stored_as(spec: ModelSpec, name: str, dtype: torch.dtype) -> torch.Tensor:
+    """Cast as it is read, so that the model is never whole in fp32. transformers keeps some vectors so."""
+    tensor = from_numpy(spec.stored[name])
+    return tensor.to(dtype if tensor.ndim > 1 else torch.float32) if tensor.is_floating_point() else tensor
 
 
 def _adopt(spec: ModelSpec) -> Any:
@@ -197,16 +226,15 @@ def _settings(spec: ModelSpec) -> dict[str, Any]:
     )
 
 
-def _quantised(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def four_bit_config(dtype: torch.dtype) -> Any:
     if find_spec("bitsandbytes") is None:
         raise UserError('`load_in_4bit` needs bitsandbytes. Install it: pip install ".[4bit]"')
-    config = transformers.BitsAndBytesConfig(
+    return transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=[*_HEADS, *(f"model.{name}" for name in _FOR_IMAGES)],
     )
-    return {"quantization_config": config, "device_map": {"": device}}
 
 
 @contextmanager

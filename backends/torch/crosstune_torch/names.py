@@ -29,9 +29,19 @@ class Naming:
             for name, tensor in self._convert({name: whole(tensors[name]) for name in names}).items():
                 yield name, to_numpy(tensor)
 
-    def parts(self, name: str, tensor: Tensor) -> list[str]:
-        """The names of the stored tensors that hold this one."""
-        return list(self._convert({name: torch.empty(tensor.shape, device="meta")}))
+    def parts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
+        """For each of a model's tensors, the names of the stored ones that hold it."""
+        found = {}
+        for names in self._groups(tensors):
+            shapes = {name: torch.empty(tensors[name].shape, device="meta") for name in names}
+            others = {id(tensor): name for name, tensor in self._convert(shapes).items()}
+            found |= {name: [others.pop(id(each))] for name, each in shapes.items() if id(each) in others}
+            for name in (name for name in names if name not in found):
+                try:
+                    found[name] = list(self._convert({name: shapes[name]}))
+                except ValueError:  # It is converted only together with another.
+                    found[name] = list(others.values())
+        return found
 
     def loaded(
         self, like: Mapping[str, Tensor], stored: Mapping[str, Any], suffix: str = ""

@@ -11,7 +11,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from crosstune import UserError
 from crosstune.backend import Cluster, EngineOptions
 from crosstune_torch.attention.sdpa import without_cudnn_attention
 from crosstune_torch.towers import parameters_used
@@ -36,15 +35,9 @@ class Root(nn.Module):
         return work()
 
 
-def choose_strategy(
-    options: EngineOptions, cluster: Cluster, state_bytes: int, *, four_bit: bool
-) -> Strategy:
+def choose_strategy(options: EngineOptions, cluster: Cluster, state_bytes: int) -> Strategy:
     if cluster.processes == 1:
         return "single"
-    if four_bit:
-        if options.sharding == "fsdp":
-            raise UserError("4-bit weights can't be sharded. Use `sharding: none`, or an unquantised model.")
-        return "ddp"
     too_big = cluster.device_memory is not None and state_bytes > REPLICATED_SHARE * cluster.device_memory
     return "fsdp" if options.sharding == "fsdp" or (options.sharding == "auto" and too_big) else "ddp"
 
@@ -79,6 +72,10 @@ class Placement:
             policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
             # A layer at a time, from the host, so that no device ever has the whole model.
             for module in [*blocks, self._root]:
+                if getattr(model, "is_loaded_in_4bit", False):
+                    from crosstune_torch.four_bit import make_shardable
+
+                    make_shardable(module, dtype, device)
                 cast(module, dtype, kept)
                 fully_shard(module, mesh=mesh, mp_policy=policy)
         elif strategy == "ddp":

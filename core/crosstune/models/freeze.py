@@ -15,7 +15,7 @@ Names = Mapping[str, Sequence[str]]
 
 @attrs.frozen
 class Freeze:
-    """Regular expressions, searched in stored names. One that starts with `!` exempts. The last match wins."""
+    """Regular expressions, searched in stored names. A leading `!` exempts, and the last match wins."""
 
     patterns: tuple[str, ...] = ()
 
@@ -26,7 +26,9 @@ class Freeze:
             try:
                 re.compile(pattern.removeprefix("!"))
             except re.error as error:
-                raise UserError(f"`freeze` has '{pattern}', which is no regular expression: {error}.") from None
+                raise UserError(
+                    f"`freeze` has '{pattern}', which is no regular expression: {error}."
+                ) from None
         if self.patterns and self.patterns[0].startswith("!"):
             raise UserError(
                 f"`freeze` starts with '{self.patterns[0]}', which exempts from nothing. To train only what "
@@ -66,7 +68,9 @@ class Freeze:
                     "neither."
                 )
         if len(frozen) == len(stored):
-            raise UserError('`freeze` leaves nothing to train. Exempt something at its end, as "!lm_head" does.')
+            raise UserError(
+                '`freeze` leaves nothing to train. Exempt something at its end, as "!lm_head" does.'
+            )
         return frozen
 
     def _freezes(self, names: Sequence[str]) -> bool:
