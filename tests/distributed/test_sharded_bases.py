@@ -1,4 +1,4 @@
-"""Two sharded torch ranks learn as one does, and neither holds the whole base, whatever form it is in."""
+"""Sharded processes learn as one does, and none holds the whole base, whatever form it is in."""
 
 import json
 import logging
@@ -50,7 +50,14 @@ def jobs(tmp_path_factory):
     }
 
 
-def test_two_ranks_equal_one_and_hold_their_shares(jobs, tmp_path, monkeypatch):
+@pytest.fixture
+def workers(monkeypatch):
+    """They run this file."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    monkeypatch.setattr(cluster, "WORKER", __file__)
+
+
+def test_two_torch_ranks_equal_one_and_hold_their_shares(jobs, workers, tmp_path, monkeypatch):
     common = RECIPE | {"disable_dropout": True, "sample_max_new_tokens": 3}
     configs = [
         runs.settings(model, tmp_path / name / "two", sharding="fsdp", **common, **keys)
@@ -58,8 +65,6 @@ def test_two_ranks_equal_one_and_hold_their_shares(jobs, tmp_path, monkeypatch):
     ]
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-    monkeypatch.setattr(cluster, "WORKER", __file__)
     logs = cluster.run_well("torch", 2, configs, tmp_path)
     assert not list(scratch.glob("crosstune-*"))
 
@@ -74,6 +79,16 @@ def test_two_ranks_equal_one_and_hold_their_shares(jobs, tmp_path, monkeypatch):
         for rank in ranks:
             assert rank["unmapped"] == [], name
             assert rank["after"] <= 0.55 * rank["before"], name
+
+
+def test_a_jax_mesh_divides_four_bit_weights(tmp_path):
+    base = reference.save_family(tmp_path / "base", "llama", hidden_size=128, intermediate_size=192)
+    layout = {"devices": 4, "mesh": {"fsdp": 2, "tensor": 2}}
+    config = runs.settings(base, tmp_path / "four", "jax", **RECIPE, **QLORA, **layout)
+    cluster.run_well("jax", 1, [config], tmp_path)
+    runs.assert_same_steps(
+        runs.steps(tmp_path / "four"), runs.train(base, tmp_path / "one", **RECIPE, **QLORA)
+    )
 
 
 def test_without_room_for_the_files_a_process_loads_its_own_copy(jobs, monkeypatch, caplog):

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from crosstune import UserError
 from crosstune.backend import ModelSpec, Tensor, Vision
 from crosstune_jax import freeze, lora, towers
+from crosstune_jax.four_bit import Packed
 from crosstune_jax.heads import HEADS
 from crosstune_jax.models.architecture import describe
 from crosstune_jax.models.blocks import named_blocks
@@ -111,9 +112,11 @@ def fill(model: Model, spec: ModelSpec) -> Model:
 
     parts = model.architecture.parts
     stored = model.origin.naming.loaded(model.origin.stored if held else spec.stored)
+    values = {name: w.get_value() for w in weights(model).values() for _, name in w.label.tensors()}
+    packed = {name: value for name, value in values.items() if isinstance(value, Packed)}
     of_images = _shapes(model.image_encoder) if model.image_encoder else {}
 
-    def base(name: str) -> Tensor:
+    def plain(name: str) -> Tensor:
         if model.config.tie_word_embeddings and name == f"{parts.get('lm_head')}.weight":
             name = f"{parts['embed_tokens']}.weight"  # The adapter has parted the two, which start alike.
         if name in stored and (not held or (name not in held and name in of_images)):
@@ -123,12 +126,18 @@ def fill(model: Model, spec: ModelSpec) -> Model:
         old = fetch(held[name][0].get_value(), held[name][1]) if name in held else None
         return spec.fitted(name, shapes[name], old, prefix)
 
+    def base(name: str) -> Tensor:
+        """As the model holds it."""
+        return packed[name].rounded(plain(name)) if name in packed else plain(name)
+
     def adapter(name: str) -> Tensor:
         return lora.starting_value(spec, name, shapes[name], base)
 
     for weight in weights(model).values():
+        label, like = weight.label, weight.get_value()
+        read = adapter if label.in_adapter else plain
         weight.set_value(
-            to_devices(weight.label, weight.get_value(), adapter if weight.label.in_adapter else base)
+            like.filled(label, read) if isinstance(like, Packed) else to_devices(label, like, read)
         )
     return model
 
