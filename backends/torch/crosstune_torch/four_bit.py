@@ -30,6 +30,11 @@ class ShardedLinear4bit(Linear4bit):
         codes = self.codes.detach().view(torch.uint8)[: (state.shape.numel() + 1) // 2, None]
         return Params4bit(codes, quant_state=state, quant_type=state.quant_type, bnb_quantized=True)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # On a CPU, PEFT assigns the weight back to its layer after dequantising it for DoRA.
+        if name != "weight" or value.data_ptr() != self.codes.data_ptr():
+            super().__setattr__(name, value)
+
 
 def make_shardable(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
     """Change each 4-bit layer in place, since an adapter's layer may hold it."""
