@@ -31,7 +31,7 @@ class Naming:
 
     def parts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
         """For each of a model's tensors, the names of the stored ones that hold it."""
-        found = {}
+        found: dict[str, list[str]] = {}
         for names in self._groups(tensors):
             shapes = {name: torch.empty(tensors[name].shape, device="meta") for name in names}
             others = {id(tensor): name for name, tensor in self._convert(shapes).items()}
