@@ -29,6 +29,20 @@ class Naming:
             for name, tensor in self._convert({name: whole(tensors[name]) for name in names}).items():
                 yield name, to_numpy(tensor)
 
+    def parts(self, tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
+        """For each of a model's tensors, the names of the stored ones that hold it."""
+        found: dict[str, list[str]] = {}
+        for names in self._groups(tensors):
+            shapes = {name: torch.empty(tensors[name].shape, device="meta") for name in names}
+            others = {id(tensor): name for name, tensor in self._convert(shapes).items()}
+            found |= {name: [others.pop(id(each))] for name, each in shapes.items() if id(each) in others}
+            for name in (name for name in names if name not in found):
+                try:
+                    found[name] = list(self._convert({name: shapes[name]}))
+                except ValueError:  # It is converted only together with another.
+                    found[name] = list(others.values())
+        return found
+
     def loaded(
         self, like: Mapping[str, Tensor], stored: Mapping[str, Any], suffix: str = ""
     ) -> Iterator[tuple[str, Tensor]]:
