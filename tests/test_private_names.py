@@ -121,6 +121,18 @@ def test_a_loaded_model_looks_up_its_attention_at_each_call(tiny, monkeypatch):
     assert len(calls) == model.config.num_hidden_layers
 
 
+def test_transformers_undoes_its_usual_conversions_unless_it_has_noted_others():
+    from transformers import AutoModelForCausalLM, MixtralConfig
+    from transformers.core_model_loading import revert_weight_conversion
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = AutoModelForCausalLM.from_config(MixtralConfig(vocab_size=8, num_hidden_layers=1, **sizes))
+    for noted, is_undone in (([], False), (None, True)):
+        model._weight_conversions = noted
+        names = revert_weight_conversion(model, model.state_dict())
+        assert any("experts.0." in name for name in names) == is_undone
+
+
 def test_transformers_gives_fused_tensors_their_stored_names(tmp_path):
     import torch  # noqa: F401
     from safetensors.numpy import load_file

@@ -238,8 +238,6 @@ def test_a_transformers_model_is_read(tmp_path):
 
 
 def test_mistakes_are_named():
-    with pytest.raises(UserError, match="--backend torch"):
-        make_engine(initial_spec(), load_in_4bit=True)
     engine = make_engine(initial_spec("gpt2", max_position_embeddings=16))
     with pytest.raises(UserError, match="positions for 16"):
         engine.evaluate([batch_of(SAMPLES)])

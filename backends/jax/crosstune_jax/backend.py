@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import jax.numpy as jnp
 
-from crosstune import UserError
 from crosstune.backend import (
     Cluster,
     EngineOptions,
@@ -27,6 +26,7 @@ from crosstune_jax.attention.choice import choose_kernel
 from crosstune_jax.collator import Buckets
 from crosstune_jax.cpu import tuning
 from crosstune_jax.engine import JaxEngine
+from crosstune_jax.four_bit import layers_to_pack, pack
 from crosstune_jax.heads import HEADS
 from crosstune_jax.loading import fill, move_into, outline, place
 from crosstune_jax.models.model import Model
@@ -54,7 +54,8 @@ class JaxBackend:
     def load(self, task: Task, cluster: Cluster) -> JaxEngine:
         step, footprint = outline_step(task, cluster, clusters.find_devices(task.options), present=True)
         if step.platform == "cpu":
-            held = footprint.parameters * jnp.dtype(step.dtype).itemsize // cluster.processes
+            bits = 4 if task.options.load_in_4bit else 8 * jnp.dtype(step.dtype).itemsize
+            held = footprint.parameters * bits // 8 // cluster.processes
             check_room(held, f"The model's {footprint.parameters:,} weights")
             tune_malloc()
         with memory_errors():
@@ -93,10 +94,6 @@ def outline_step(
 ) -> tuple[Step, Footprint]:
     """The step with shapes for weights. Unless `present`, neither stored weights nor devices are touched."""
     options = task.options
-    if options.load_in_4bit:
-        raise UserError(
-            "`load_in_4bit` needs `--backend torch`. On jax, `precision: bf16` halves the base weights."
-        )
     fastest = "bf16" if cluster.bf16_is_fast else "fp32"
     precision = fastest if options.precision == "auto" else options.precision
     dtype = DTYPES[precision]
@@ -107,6 +104,11 @@ def outline_step(
     frozen = sum(_count(weights(other).values()) for other in others.values())
     shapes = [(name, w.tensor_shape) for w in model.trained().values() for _, name in w.label.tensors()]
     size = state_bytes(parameters + frozen, trainable, precision, optimizer_bytes(options, "jax", shapes))
+    exact = _count(map(model.saved().__getitem__, model.origin.frozen_weights))  # These stay in fp32.
+    size += 4 * exact - state_bytes(exact, 0, precision)
+    packed = layers_to_pack(model, task.model) if options.load_in_4bit else []
+    count = _count(layer.weight for layer in packed)
+    size += count * 9 // 16 - state_bytes(count, 0, precision)  # Four bits, and a scale for 64.
     large = cluster.device_memory is not None and size > REPLICATED_SHARE * cluster.device_memory
     mesh = make_mesh(axis_sizes(options, len(devices), large=large), devices)
     shards = size_along(mesh.shape, SHARDS)
@@ -128,6 +130,8 @@ def outline_step(
         place(each, mesh, dtype, trains=each is model)
         checked = each.layers.attention_shapes() if present else ()
         each.kernel = choose_kernel(options.attention, each.architecture, platform, dtype, checked=checked)
+    for layer in packed:
+        pack(layer, mesh)
     chunk = CPU_CHUNK if platform == "cpu" else ACCELERATOR_CHUNK
     step = Step(
         model=model,

@@ -25,9 +25,9 @@ FIRST_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text",
 FIRST_FAMILIES += ["bert", "roberta", "distilbert"]
 """Any other yields to a plugin's family of the same name, which may be older than ours."""
 
-FEATURES = ["tokens", "classes", "lora", "prefix_trees", "generation", "score_logits", "balance"]
-FEATURES += ["batched_sampling", "temperature", "images", "context_parallel", "fp16", "tags"]
-FEATURES += ["rules", "lr_scales", "dora", "lora_patterns"]
+FEATURES = ["tokens", "classes", "tags", "score_logits", "balance", "temperature", "images"]
+FEATURES += ["lora", "dora", "lora_patterns", "4bit", "freeze", "rules", "lr_scales", "fp16"]
+FEATURES += ["prefix_trees", "context_parallel", "generation", "batched_sampling"]
 
 KERNELS = ["blockwise", "splash", "triton", "cudnn"]
 

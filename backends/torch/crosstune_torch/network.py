@@ -26,13 +26,15 @@ from crosstune_torch.blocks import Blocks
 from crosstune_torch.body import Body
 from crosstune_torch.cluster import local_device, ranks_per_replica
 from crosstune_torch.cpu.tuning import Tuning
+from crosstune_torch.freeze import freeze
 from crosstune_torch.heads import HEADS, Head
 from crosstune_torch.image_probe import probe_images
 from crosstune_torch.images import Tower
-from crosstune_torch.loading import empty_model, load_base, load_mapped, stays_four_bit
+from crosstune_torch.loading import empty_model, load_base, stays_four_bit
 from crosstune_torch.lora import Adapted, add_adapter, saved_tensors
 from crosstune_torch.probe import attention_usages, probe
 from crosstune_torch.sharding import Placement, Strategy, cast, choose_strategy
+from crosstune_torch.shared_load import load_shared
 from crosstune_torch.towers import has_towers, image_parts, text_parts, towers_of
 
 logger = logging.getLogger("crosstune.torch")
@@ -81,14 +83,16 @@ def load_network(
         bits = 4 if four_bit or stays_four_bit(spec) else dtype.itemsize * 8
         _check_weights_fit(spec, 32 if spec.from_scratch else bits)
     kernel = named_kernel(options.attention, device)
-    strategy = (
-        size_up(spec, options, cluster, vision, trained=trained)[1] if cluster.processes > 1 else "single"
-    )
+    strategy: Strategy = "single"
+    if cluster.processes > 1:
+        # The stored names are known only once the model is loaded, so `freeze` is checked then.
+        _, strategy = size_up(spec, options, cluster, vision, trained=trained, strict=False)
 
-    # A model that will be sharded waits on the host, where its stored dtype lets all ranks share the files.
-    mapped = load_mapped(spec, dtype) if strategy == "fsdp" else None
     load_dtype = dtype if spec.lora or not trained else torch.float32
-    model, missing = mapped or load_base(spec, load_dtype, four_bit=device if four_bit else None)
+    if strategy == "fsdp":
+        model, missing = load_shared(spec, load_dtype, dtype, cluster, four_bit=four_bit)
+    else:
+        model, missing = load_base(spec, load_dtype, four_bit=four_bit)
     if getattr(model, "use_kernels", False):
         # At each `train` and `eval`, transformers would swap in layers from the Hub that no probe has seen.
         model.use_kernels = False
@@ -98,7 +102,8 @@ def load_network(
         model.to(device)  # Its towers are found by running it.
     adapted, towers, tower = _choose_trained(model, spec, missing, vision)
     # What is frozen and is saved again keeps its precision.
-    kept = [] if spec.lora or not trained else towers
+    frozen = freeze(model, adapted, spec, strict=True)
+    kept = frozen + ([] if spec.lora or not trained else towers)
     if strategy != "fsdp":
         cast(model, dtype, kept)
         model.to(device)
@@ -119,7 +124,7 @@ def load_network(
     casts = dtype != torch.float32 and strategy != "fsdp" and not spec.lora
     blocks = Blocks(body, device, dtype if casts else None)
     tuning = Tuning(model, device, dtype, compiled=body.compiled, processes=cluster.processes)
-    footprint = _footprint(model, spec, options, cluster, strategy)
+    footprint = _footprint(model, frozen, spec, options, cluster, strategy)
     strategy = strategy if trained or strategy == "fsdp" else "single"
     placement = Placement(model, body.blocks, strategy, cluster, device, dtype, kept)
     return Network(
@@ -161,19 +166,31 @@ def _check_weights_fit(spec: ModelSpec, bits: int) -> None:
 
 
 def size_up(
-    spec: ModelSpec, options: EngineOptions, cluster: Cluster, vision: Vision | None, *, trained: bool = True
+    spec: ModelSpec,
+    options: EngineOptions,
+    cluster: Cluster,
+    vision: Vision | None,
+    *,
+    trained: bool = True,
+    strict: bool = True,
 ) -> tuple[Footprint, Strategy]:
     """From a copy of the model that has shapes and no values."""
     model = empty_model(spec, "meta").requires_grad_(trained)
-    _choose_trained(model, spec, (), vision)
-    whole = _footprint(model, spec, options, cluster, "single").budget.state_bytes
-    strategy = choose_strategy(options, cluster, whole, four_bit=options.load_in_4bit or stays_four_bit(spec))
-    return _footprint(model, spec, options, cluster, strategy), strategy
+    frozen = freeze(model, _choose_trained(model, spec, (), vision)[0], spec, strict=strict)
+    whole = _footprint(model, frozen, spec, options, cluster, "single").budget.state_bytes
+    strategy = choose_strategy(options, cluster, whole)
+    return _footprint(model, frozen, spec, options, cluster, strategy), strategy
 
 
 def _footprint(
-    model: Any, spec: ModelSpec, options: EngineOptions, cluster: Cluster, strategy: Strategy
+    model: Any,
+    frozen: Collection[torch.Tensor],
+    spec: ModelSpec,
+    options: EngineOptions,
+    cluster: Cluster,
+    strategy: Strategy,
 ) -> Footprint:
+    """`frozen` are the tensors of `freeze`, which stay in fp32."""
     parameters = model.num_parameters()
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     shards = cluster.processes if strategy == "fsdp" else 1
@@ -182,7 +199,9 @@ def _footprint(
     if options.load_in_4bit or stays_four_bit(spec):
         packed = _packed_weights(model)
         held -= state_bytes(packed, 0, options.precision) - packed * 9 // 16  # Four bits, and a scale for 64.
-    working = _working_bytes(model, trainable, options, strategy) if cluster.device_memory else 0
+    exact = sum(tensor.numel() for tensor in frozen)
+    held += 4 * exact - state_bytes(exact, 0, options.precision)
+    working = _working_bytes(model, trainable + exact, options, strategy) if cluster.device_memory else 0
     budget = plan_budget(
         spec.config,
         state_bytes=held // shards + working,
@@ -205,13 +224,13 @@ def _packed_weights(model: Any) -> int:
     )
 
 
-def _working_bytes(model: Any, trainable: int, options: EngineOptions, strategy: Strategy) -> int:
+def _working_bytes(model: Any, in_fp32: int, options: EngineOptions, strategy: Strategy) -> int:
     """What a micro-batch of any size holds from its forward pass to its backward pass.
 
-    That is the head's own gradient, and the half-precision copy of each trained weight. A recomputed layer
+    That is the head's own gradient, and the half-precision copy of each fp32 weight. A recomputed layer
     keeps no copy, and nor does a sharded one.
     """
     head = getattr(model.get_output_embeddings(), "weight", None)
     of_head = 4 * head.numel() if head is not None and head.requires_grad else 0
     copies = options.precision != "fp32" and strategy != "fsdp" and options.gradient_checkpointing is not True
-    return of_head + (2 * trainable if copies else 0)
+    return of_head + (2 * in_fp32 if copies else 0)

@@ -2,10 +2,9 @@
 
 from crosstune import Registry, hookimpl
 
-FEATURES = ["tokens", "classes", "lora", "4bit", "prefix_trees", "generation", "score_logits", "balance"]
-FEATURES += ["dora", "lora_patterns"]
-FEATURES += ["batched_sampling", "temperature", "images", "fp16"]
-FEATURES += ["context_parallel", "tags", "rules", "lr_scales"]
+FEATURES = ["tokens", "classes", "tags", "score_logits", "balance", "temperature", "images"]
+FEATURES += ["lora", "dora", "lora_patterns", "4bit", "freeze", "rules", "lr_scales", "fp16"]
+FEATURES += ["prefix_trees", "context_parallel", "generation", "batched_sampling"]
 
 ENTRIES = {
     ("collator", "default"): "crosstune_torch.collator:dynamic_shapes",

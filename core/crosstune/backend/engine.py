@@ -77,7 +77,7 @@ class DeviceOptions(Options):
     torch_compile: Literal["auto"] | bool = option(
         default="auto", help="torch only: compile each block and the head. auto: on CUDA.", alters_run=False
     )
-    load_in_4bit: bool = option(default=False, help="torch only: hold LoRA's base weights in 4 bits.")
+    load_in_4bit: bool = option(default=False, help="Hold LoRA's base weights in 4 bits.")
 
 
 @options

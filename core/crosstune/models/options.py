@@ -23,6 +23,11 @@ class ModelOptions(Options):
     model_overrides: dict[str, Any] | None = option(
         default=None, help="Fields to merge into the model's config, such as {n_layer: 4}."
     )
+    freeze: tuple[str, ...] = option(
+        default=(),
+        help="Regular expressions for the stored names of tensors not to train. `!` exempts; the last wins.",
+        yields=True,
+    )
     disable_dropout: bool = option(default=False, help="Train with all dropout off, LoRA's included.")
     router_aux_loss_coef: float | None = option(
         default=None,

@@ -17,7 +17,7 @@ import attrs
 from crosstune.compat.layers import overlaid
 from crosstune.config.components import component_name
 from crosstune.config.files import PYTHON_ONLY, read_config
-from crosstune.config.schema import changed
+from crosstune.config.schema import changed, yielded_keys
 from crosstune.data.formats.rows import fold
 from crosstune.data.sources.entries import parse_evaluation_sets
 from crosstune.data.sources.options import SourceOptions
@@ -39,7 +39,7 @@ TEXT_KEYS = (*PROMPT_KEYS, "max_length", "truncation_side", "columns", "dataset_
 TARGET_KEYS = (*TEXT_KEYS, "overlong", "assistant_only_loss", "completion_only_loss", "append_eos")
 SFT_KEYS = (*TARGET_KEYS, "split_turns", "collator", "packing", "eval_packing", "packing_strategy")
 
-_BUILDING_KEYS = ["from_scratch", "model_type", "model_overrides"]
+_BUILDING_KEYS = ["from_scratch", "model_type", "model_overrides", "freeze"]
 _BUILDING_KEYS += [*attrs.fields_dict(TokenizerOptions), *attrs.fields_dict(LoraOptions)]
 _ROWS_FOR_COLUMNS = 32
 
@@ -113,7 +113,8 @@ def tell_of_rewards_left_out(values: Mapping[str, Any], recorded: Mapping[str, A
 def already_built(config: TrainerConfig, keep: Iterable[str]) -> TrainerConfig:
     """`config` without the keys that make a model from its base, since an output has all that in it."""
     fields = attrs.fields_dict(type(config))
-    return changed(config, **{key: fields[key].default for key in set(_BUILDING_KEYS).difference(keep)})
+    keys = set(_BUILDING_KEYS).difference(keep, yielded_keys(type(config)))
+    return changed(config, **{key: fields[key].default for key in keys})
 
 
 def _is_folder(model: Any) -> bool:

@@ -45,7 +45,7 @@ class OnlineTrainer(Trainer):
         if self.config.packing or self.config.eval_packing:
             raise UserError(
                 f"The trainer {self.config.trainer} learns from the replies that it samples, so `packing` "
-                "has nothing to act on. Remove it: no padding is computed anyway."
+                "has nothing to act on. Remove it: samples run end to end anyway."
             )
         prompts = self.prompts_per_rollout or self.config.batch_size
         return Online(

@@ -52,6 +52,8 @@ class Origin:
     """The checkpoint's tensors, which are read on demand, if it has parts that the model doesn't hold."""
     frozen: tuple[str, ...] = ()
     """Modules of the tower and the projector that are loaded, and in which nothing trains."""
+    frozen_weights: tuple[str, ...] = ()
+    """The other weights that are saved and don't train: those of `freeze`."""
     why_no_images: str | None = "the model was loaded for text alone"
 
 
@@ -164,7 +166,8 @@ class Model(nnx.Module):
 
     def trained(self) -> dict[str, Weight]:
         saved, frozen = self.saved().items(), self.origin.frozen
-        return {name: w for name, w in saved if not w.label.is_buffer and not w.label.is_in(frozen)}
+        free = ((name, w) for name, w in saved if name not in self.origin.frozen_weights)
+        return {name: w for name, w in free if not w.label.is_buffer and not w.label.is_in(frozen)}
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Of the saved weights, under the names and in the layouts of the checkpoint."""

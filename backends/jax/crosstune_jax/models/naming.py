@@ -56,6 +56,12 @@ class Naming:
             else:
                 yield name, tensor
 
+    def parts(self, own: str, shape: tuple[int, ...]) -> list[str]:
+        """The names of the stored tensors that hold this one."""
+        name = self.renamed(own)
+        fused = self._fused(name)
+        return [part for i in range(shape[0]) for part in _expert_names(fused, i)] if fused else [name]
+
     def loaded(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """The inverse of `stored`. A tensor is read when it is asked for."""
         return _Loaded(self, stored)

@@ -58,11 +58,11 @@ class Layers(nnx.Module):
         self._build(patterns([kind.blocks for kind in architecture.kinds]))
 
     def divide(self, form: Callable[[str], Hashable]) -> bool:
-        """Let layers share a run only if their names have the same `form`. True if the blocks are new."""
-        a = self.architecture
-        found = patterns([(kind.blocks, form(f"{a.layer_prefix}.{i}")) for i, kind in enumerate(a.kinds)])
-        if differs := tuple(found) != self.patterns:
-            self._build(found)
+        """Let layers share a run only if they do now and their names have one `form`. True if any part."""
+        a, run_of = self.architecture, {i: n for n, layer in enumerate(self.runs) for i in layer.run}
+        forms = [(run_of[i], form(f"{a.layer_prefix}.{i}")) for i in range(len(a.kinds))]
+        if differs := len(set(forms)) > len(self.runs):
+            self._build(patterns(forms))
         return differs
 
     def _build(self, found: Sequence[Pattern]) -> None:
