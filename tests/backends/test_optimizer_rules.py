@@ -249,3 +249,10 @@ def test_lr_scales_refuse_an_optimiser_that_steps_copies_of_the_weights(tiny, tm
 def test_lr_scales_that_cannot_be_are_refused(scales, message, moe, backend, tmp_path):
     with pytest.raises(UserError, match=message):
         runs.train(moe, tmp_path, backend, **FULL | {"lr_scales": scales})
+
+
+def test_a_resume_notices_that_patterns_have_changed_places(moe, trained):
+    reordered = FULL | {"lr_scales": dict(reversed(FULL["lr_scales"].items()))}
+    folder = trained("adafactor", "torch")
+    with pytest.raises(UserError, match="`lr_scales` was"):
+        runs.train(moe, folder, optim="adafactor", resume_from_checkpoint=True, **reordered)

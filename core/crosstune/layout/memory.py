@@ -7,6 +7,8 @@ import attrs
 GIB = 2**30
 CPU_ACTIVATIONS = 3 * GIB
 """A CPU is no faster on micro-batches that keep more than this."""
+CPU_FEWEST_ACTIVATIONS, CPU_ACTIVATIONS_PER_STATE = 3 * GIB // 2, 3
+"""A large micro-batch saves passes over the state, so a small state, as LoRA's, needs less."""
 CPU_CEILING = 4 * GIB
 ACCELERATOR_SHARE = 0.6
 """Activations may take this share of what weights and optimiser leave. The head and kernels need the rest."""
@@ -109,7 +111,8 @@ def plan_budget(
     checkpointed = (layers * 4 * width + 2 * (layer_bytes + delta_bytes)) // context_parallel
 
     ceiling = _activation_ceiling(state_bytes, device_memory)
-    aim = CPU_ACTIVATIONS if device_memory is None else ceiling
+    on_cpu = min(max(CPU_ACTIVATIONS_PER_STATE * state_bytes, CPU_FEWEST_ACTIVATIONS), CPU_ACTIVATIONS)
+    aim = on_cpu if device_memory is None else ceiling
     above = {"auto": ceiling // kept, True: 0, False: None}[gradient_checkpointing]
     stretch_tokens = 0
     if micro_batch_tokens == "auto":

@@ -39,6 +39,8 @@ DATA_VERSION = max(CORRECTIONS)
 
 _COMPARED_OTHERWISE = ("max_steps", "num_train_epochs", "tokenizer", "chat_template", "on_bad_row")
 """The first two are compared by the number of steps, and the others by fingerprints of the data."""
+_IN_ORDER = ("lr_scales", "lora_rank_pattern", "lora_alpha_pattern")
+"""Mappings whose order decides which pattern wins."""
 _INPUTS = {
     "data": "the training data is not the same (its rows, their order or how they are tokenised)",
     "tokenizer": "the tokenizer or its chat template is not the same",
@@ -72,7 +74,7 @@ def accepted_changes(
         Change(manifest.step + 1, field.name, was[field.name], now[field.name])
         for field in attrs.fields(type(plan.config))
         if field.metadata.get("alters_run", True) and field.name not in _COMPARED_OTHERWISE
-        if field.name in was and not same_setting(was[field.name], now[field.name])
+        if field.name in was and not _is_same(field.name, was[field.name], now[field.name])
     ]
     differences = {each.key: f"`{each.key}` was {each.was!r} and is now {each.now!r}" for each in changes}
     differences |= {key: text for key, text in _INPUTS.items() if _input_differs(key, fingerprints, manifest)}
@@ -102,6 +104,11 @@ def accepted_changes(
         )
         changes.append(Change(manifest.step + 1, "length", manifest.total_steps, total))
     return changes
+
+
+def _is_same(key: str, was: Any, now: Any) -> bool:
+    is_ordered = key in _IN_ORDER and isinstance(was, dict) and isinstance(now, dict)
+    return same_setting(was, now) and not (is_ordered and list(was) != list(now))
 
 
 def _later_defaults(plan: Plan) -> dict[str, Any]:
