@@ -93,7 +93,8 @@ class ChunkedLogprobs:
         logprobs, d_rows, gradient = head_tiles.backward(
             matrix, rows[0], ids[0], cotangents["logprobs"][0], gradient
         )
-        return {"logprobs": logprobs[None]}, d_rows[None], dict.fromkeys(gradients, gradient)  # type: ignore[arg-type]
+        summed = {} if gradient is None else dict.fromkeys(gradients, gradient)
+        return {"logprobs": logprobs[None]}, d_rows[None], summed
 
     def _tiled_matrix(self) -> Array | None:
         """The head's matrix, if one CPU has only to multiply by it and take a softmax."""
@@ -101,8 +102,8 @@ class ChunkedLogprobs:
         assert head is not None
         extras = head.bias, head.factors, head.rows, model.architecture.logit_cap
         is_plain = type(head) is Linear and not model.copies and all(each is None for each in extras)
-        is_wanted = list(self.zeros()) == ["logprobs"]
-        if is_plain and is_wanted and tuning.traces_for_one_cpu() and head_tiles.suits(head.weight[...]):
+        only_logprobs = list(self.zeros()) == ["logprobs"]
+        if is_plain and only_logprobs and tuning.traces_for_one_cpu() and head_tiles.suits(head.weight[...]):
             return head.weight[...]
         return None
 

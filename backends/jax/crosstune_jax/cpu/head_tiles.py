@@ -35,7 +35,8 @@ def backward(
             gradient = dynamic_update_slice_in_dim(gradient, summed, start, 0)
         return d_rows + d_logits.T @ dynamic_slice_in_dim(matrix, start, TILE), gradient
 
-    return logprobs, *jax.lax.fori_loop(0, len(scales), turn, (jnp.zeros_like(rows), gradient))
+    d_rows, gradient = jax.lax.fori_loop(0, len(scales), turn, (jnp.zeros_like(rows), gradient))
+    return logprobs, d_rows, gradient
 
 
 def _softmax(matrix: Array, rows: Array, ids: Array) -> tuple[Array, Array, Array]:
