@@ -5,7 +5,7 @@ import pytest
 
 import crosstune
 from crosstune.backend import Reading, Sample, TokenSequence, build_batch
-from tests import runs
+from tests import reference, runs
 
 
 @pytest.mark.parametrize("share", [True, False])
@@ -66,3 +66,16 @@ def test_bf16_products_have_the_gradients_of_plain_ones(outputs):
     got, pull = jax.vjp(bf16.product, rows, matrix)
     expected = rows @ matrix.T, upstream @ matrix, upstream.T @ rows
     assert all((one == other).all() for one, other in zip((got, *pull(upstream)), expected, strict=True))
+
+
+@pytest.mark.parametrize("width", [48, 64])
+def test_a_run_warns_exactly_if_bitsandbytes_misreads_its_layers(width, tmp_path, caplog):
+    import torch
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    matrix = torch.randn(64, width, generator=torch.Generator().manual_seed(0))
+    error = (dequantize_4bit(*quantize_4bit(matrix, quant_type="nf4")) - matrix).norm() / matrix.norm()
+    shape = reference.DECODER | {"hidden_size": 64, "intermediate_size": width}
+    model = reference.save_family(tmp_path, "llama", **shape)
+    crosstune.load({"model": model, "lora_r": 2, "load_in_4bit": True}, backend="torch")
+    assert (f"with {width} inputs wrongly" in caplog.text) == bool(error > 0.12)  # NF4 itself loses 9%.

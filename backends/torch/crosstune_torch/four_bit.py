@@ -1,12 +1,31 @@
-"""bitsandbytes' 4-bit layers in a form that FSDP2 can divide. Importing this needs bitsandbytes."""
+"""bitsandbytes' 4-bit layers, checked, and in a form that FSDP2 can divide. This imports bitsandbytes."""
 
 import copy
+import logging
 from typing import Any
 
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from bitsandbytes.nn.modules import Linear4bit, Params4bit
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+logger = logging.getLogger("crosstune.torch")
+
+
+def warn_of_misread_widths(model: nn.Module) -> None:
+    """With AVX-512, bitsandbytes 0.50 takes the wrong scales for some rows that aren't whole blocks of 64."""
+    widths = {each.in_features for each in model.modules() if isinstance(each, Linear4bit)}
+    for width in sorted(widths):
+        # Each block is one number throughout, which 4 bits hold exactly.
+        matrix = (torch.arange(64 * width) // 64 + 1.0).view(64, width)
+        if not dequantize_4bit(*quantize_4bit(matrix, blocksize=64, quant_type="nf4")).allclose(matrix):
+            logger.warning(
+                "On this CPU, bitsandbytes unpacks 4-bit layers with %d inputs wrongly, so the adapter would "
+                "learn beside a distorted model. Use a GPU or `--backend jax`, or remove `load_in_4bit`.",
+                width,
+            )
+            return
 
 
 class ShardedLinear4bit(Linear4bit):

@@ -50,6 +50,10 @@ def load_base(
         # for a kernel that has no gradient.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
+    if getattr(model, "is_loaded_in_4bit", False) and local_device().type == "cpu":
+        from crosstune_torch.four_bit import warn_of_misread_widths
+
+        warn_of_misread_widths(model)
     return model, missing
 
 
