@@ -17,6 +17,7 @@ class Clock:
 
     def __init__(self, job: Job, started: float) -> None:
         self._warm, self._turn = job.warm_steps, -(-job.steps // MOST_TURNS)
+        self._each_pass = (job.steps - job.warm_steps) // job.passes
         self._steps: list[tuple[int, int, int, float]] = []
         self._since = started
         self._seconds_ahead = 0.0
@@ -56,12 +57,17 @@ class Clock:
         return Watch()
 
     def result(self, accuracy: float | None = None) -> Result:
-        """Warm-up is left out. The work done ahead counts whole, as the timed steps use every row."""
-        tokens, computed, targets, seconds = map(sum, zip(*self._steps[self._warm :], strict=True))
+        """That of the first timed pass, with those of all as `passes`."""
+        passes = [self._timed(start) for start in range(self._warm, len(self._steps), self._each_pass)]
+        return passes[0] | {"passes": passes, "first_step": self._steps[0][3], "accuracy": accuracy}
+
+    def _timed(self, start: int) -> Result:
+        """The work done ahead counts whole, as each pass uses every row."""
+        steps = self._steps[start : start + self._each_pass]
+        tokens, computed, targets, seconds = map(sum, zip(*steps, strict=True))
         seconds += self._seconds_ahead
         counts = {"tokens": tokens, "computed": computed, "targets": targets}
-        times = {"seconds": seconds, "speed": tokens / seconds, "first_step": self._steps[0][3]}
-        return counts | times | {"accuracy": accuracy}
+        return counts | {"seconds": seconds, "speed": tokens / seconds}
 
     def _tokens(self) -> int:
         return sum(step[0] for step in self._steps)

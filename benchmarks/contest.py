@@ -62,7 +62,9 @@ def compare(
     for _ in range(repeats):
         rates.append(matrix_rate(job.precision))
         results = measure(job, list(contestants.items()), rows, test_rows, together)
-        runs.append(dict(zip(contestants, results, strict=True)))
+        rates.append(matrix_rate(job.precision))
+        named = dict(zip(contestants, results, strict=True))
+        runs += [{who: each | each["passes"][n] for who, each in named.items()} for n in range(job.passes)]
     first = next(iter(contestants))
 
     def median(who: str, key: str) -> float:
@@ -81,7 +83,9 @@ def compare(
             floor += tower_flops(config.vision_config, len({row["images"][0] for row in rows[cut:]})) / max(
                 rates
             )
-    print(f"{job.steps} steps of {job.batch_size}, the median of {repeats}; {first} has {contestants[first]}")
+    print(
+        f"{job.steps} steps of {job.batch_size}, the median of {len(runs)}; {first} has {contestants[first]}"
+    )
     print(f"matrix rate {max(rates) / 1e9:,.0f} GFLOP/s in {job.precision}")
     print(f"{'':14}  tokens  tokens/s  ratio  of limit  peak RSS  ratio  first step  each ratio (tokens/s)")
     for who in contestants:

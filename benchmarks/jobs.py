@@ -26,6 +26,8 @@ class Job:
     steps: int = 6
     warm_steps: int = 3
     """The first of the steps, which are not timed."""
+    passes: int = 1
+    """The timed steps are this many equal parts, each of which counts as a repeat."""
     learning_rate: float = 2e-5
     warmup_steps: int = 0
     max_length: int = 1024

@@ -22,6 +22,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("data", type=Path)
 parser.add_argument("jobs", nargs="*", default=["gsm8k"], help=", ".join(BENCHMARKS))
 parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--passes", type=int, default=1, help="timed in each process; quicker than repeats")
 parser.add_argument("--steps", type=int, help="how many to time")
 parser.add_argument("--only", nargs="+", help="contestants: trl, transformers, torch, jax, easydel")
 parser.add_argument("--settings", type=json.loads, default={}, help="crosstune keys to change, as JSON")
@@ -43,6 +44,8 @@ for name in arguments.jobs:
         job = job.with_weights(Path(weights.name))
     if arguments.steps:
         job = replace(job, steps=2 * arguments.steps, warm_steps=arguments.steps)
+    timed = arguments.passes * (job.steps - job.warm_steps)
+    job = replace(job, steps=job.warm_steps + timed, passes=arguments.passes)
     if not job.shuffle:
         rows = rows[: (job.warm_steps if job.repeats_rows else job.steps) * job.batch_size]
     candidates = {job.peer: benchmark.candidates, "torch": [arguments.settings], "jax": [arguments.settings]}
