@@ -5,7 +5,7 @@
 DATA is the folder of public datasets that docs/performance.md lists. The contestants take turns, step by
 step, each in its own process, on the same rows, in fp32. crosstune runs with its default settings and a peer
 with the fastest that `--search` has found, or as that page says for EasyDeL. Speed is logical tokens a
-second. A short job goes over its rows twice and times the second pass, so that nobody compiles on the clock.
+second. A short job goes over its rows once before it is timed, so that nobody compiles on the clock.
 """
 
 import argparse
