@@ -13,20 +13,20 @@ from tests import reference, runs
 def test_tree_attention_equals_a_dense_mask(share, key_heads, monkeypatch):
     import torch
 
-    from crosstune_torch.cpu import tree_attention
+    from crosstune_torch.attention import cpu_tree
 
-    monkeypatch.setattr(tree_attention, "MOST_QUERIES", 400)
+    monkeypatch.setattr(cpu_tree, "MOST_QUERIES", 400)
     trunk = np.random.default_rng(0).integers(3, 99, 450)
     branches = [trunk, np.r_[trunk[:140], 1, trunk[:200]], np.r_[trunk[:140], 1, 2, 2], np.r_[1, 2, 1]]
     samples = [Sample((TokenSequence(*[ids.astype(np.int32)] * 2),)) for ids in branches]
     ends = build_batch(samples, Reading(causal=True), share=share).padded(1024).ends
     queries, keys = np.indices((len(ends),) * 2)
     seen = torch.from_numpy((keys <= queries) & (queries < ends[keys]))
-    monkeypatch.setattr(tree_attention, "FEWEST_KEYS", 1)
+    monkeypatch.setattr(cpu_tree, "FEWEST_KEYS", 1)
 
     torch.manual_seed(0)
     q, k, v = inputs = [torch.randn(1, n, len(ends), 8, requires_grad=True) for n in (4, *[key_heads] * 2)]
-    got = tree_attention.tree_attention(q, k, v, tree_attention.key_runs(ends), 0.7)
+    got = cpu_tree.tree_attention(q, k, v, cpu_tree.key_runs(ends), 0.7)
     k, v = (x.repeat_interleave(4 // key_heads, 1) for x in (k, v))
     expected = ((0.7 * q @ k.mT).masked_fill(~seen, -torch.inf).softmax(-1) @ v).transpose(1, 2)
     ours, theirs = ([x.detach(), *torch.autograd.grad(x.sin().sum(), inputs)] for x in (got, expected))

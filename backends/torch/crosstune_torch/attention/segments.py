@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from crosstune.backend import Batch
+from crosstune_torch.attention.cpu_tree import key_runs, suits, tree_attention
 from crosstune_torch.attention.kernel import Scores
-from crosstune_torch.cpu.tree_attention import key_runs, suits, tree_attention
 
 MERGE_UP_TO = 64
 """Below this many tokens, a call costs more than the scores that a shared mask wastes."""

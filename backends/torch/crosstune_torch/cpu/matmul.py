@@ -29,7 +29,7 @@ _weight_first = ContextVar("weight_first", default=False)
 @cache
 def prefers_onednn() -> bool:
     """By the make of the processor and never by timing it, so that a run can be repeated to the bit."""
-    has_avx512 = capabilities().get("avx512_f")
+    has_avx512 = _capabilities().get("avx512_f")
     return bool(_is_mkl_on_amd() and has_avx512) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
@@ -39,10 +39,10 @@ def prefers_weight_first() -> bool:
 
 
 def _is_mkl_on_amd() -> bool:
-    return bool(torch.backends.mkl.is_available()) and "AMD" in capabilities().get("cpu_name", "")
+    return bool(torch.backends.mkl.is_available()) and "AMD" in _capabilities().get("cpu_name", "")
 
 
-def capabilities() -> Any:
+def _capabilities() -> Any:
     return getattr(torch.cpu, "get_capabilities", dict)()
 
 

@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from crosstune_torch.cpu.matmul import capabilities
-
 MOST_KEYS = 128
 """The kernel computes blocks of 512 keys whole, hidden scores too, so shorter runs waste less."""
 MOST_QUERIES = 1024
@@ -46,7 +44,9 @@ def key_runs(ends: NDArray[Any]) -> list[Run]:
 
 def suits(dtype: torch.dtype) -> bool:
     """It computes in fp32. Without AMX, that is also twice as fast as the kernel is in bf16."""
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and not capabilities().get("amx_bf16"))
+    if dtype == torch.bfloat16:
+        return not getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16")
+    return dtype == torch.float32
 
 
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, runs: list[Run], scale: float) -> Tensor:
