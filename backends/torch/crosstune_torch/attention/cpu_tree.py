@@ -45,7 +45,8 @@ def key_runs(ends: NDArray[Any]) -> list[Run]:
 def suits(dtype: torch.dtype) -> bool:
     """It computes in fp32. Without AMX, that is also twice as fast as the kernel is in bf16."""
     if dtype == torch.bfloat16:
-        return not getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16")
+        capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+        return not capabilities.get("amx_bf16")
     return dtype == torch.float32
 
 
