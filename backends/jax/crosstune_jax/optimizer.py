@@ -140,7 +140,7 @@ class Optimizer:
         if not own_value(self._options, "lr_scales"):
             return None
         stored_names = {
-            (name, index): _stored_names(own, weight, self._naming)
+            (name, index): self._naming.parts(own, weight.tensor_shape)
             for name, weight in self._weights.items()
             for index, own in weight.label.tensors()
         }
@@ -173,15 +173,9 @@ class Optimizer:
         return trained, state, norm
 
 
-def _stored_names(own: str, weight: Weight, naming: Naming) -> list[str]:
-    """Those of the tensor that one layer calls `own`."""
-    empty = np.broadcast_to(np.False_, weight.tensor_shape)
-    return [name for name, _ in naming.stored([(own, empty)])]
-
-
 def _described(weight: Weight, naming: Naming) -> Trained:
     _, own = next(weight.label.tensors())
-    names, shape = _stored_names(own, weight, naming), weight.tensor_shape
+    names, shape = naming.parts(own, weight.tensor_shape), weight.tensor_shape
     return Trained(names[0], shape, 0 if names == [naming.renamed(own)] else len(names) // shape[0])
 
 
